@@ -1,0 +1,1 @@
+"""Find the best frequency-shaped forward noise for a diffusion model."""

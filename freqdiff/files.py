@@ -1,0 +1,62 @@
+"""Where freqdiff keeps things, and how it writes them so that a crash leaves nothing half done."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from freqdiff.errors import InputError
+
+
+def cache_dir() -> Path:
+    """Prepared images and reference features. Anything here can be deleted and is made again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "freqdiff")
+    return Path(os.environ.get("FREQDIFF_CACHE", default)).expanduser().absolute()
+
+
+def digest(*parts: Any) -> str:
+    """A stable hexadecimal key for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yield a scratch file that replaces `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}-{path.name}")
+    try:
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def stamp(kind: str, version: int, content: Mapping[str, Any]) -> dict[str, Any]:
+    """`content` with the name and version of its stored format."""
+    return {"format": f"freqdiff-{kind}", "version": version, **content}
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    with atomically(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read_stamped(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """The content of a JSON file that `stamp` marked, refusing other formats and later versions."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict) or content.pop("format", None) != f"freqdiff-{kind}":
+        raise InputError(f'{path} is not a freqdiff {kind}: it lacks "format": "freqdiff-{kind}".')
+    if (found := content.pop("version", None)) != version:
+        raise InputError(f"{path} has format version {found!r}; this release reads {version}. Upgrade freqdiff.")
+    return content
