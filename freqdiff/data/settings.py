@@ -1,0 +1,48 @@
+"""The `data.*` settings."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from freqdiff.schema import Section
+
+Size = tuple[int, int]
+
+MAX_SIDE = 4096
+
+
+class DataSettings(Section):
+    size: Size | None = None
+    """Height and width, given as `32`, `[32, 48]` or `32x48`. None leaves the choice to the data set."""
+
+    crop: bool = False
+    """Cut patches of `size` at native resolution instead of resizing."""
+
+    patches: int = Field(default=16, ge=1, strict=True)
+    """With `crop`, the most patches taken from one image."""
+
+    group_by: Literal["folder"] | None = None
+    """`folder` keeps the images of one folder in one split."""
+
+    limit: int | None = Field(default=None, ge=1, strict=True)
+    """The most images to use, spread over the whole set. None uses all."""
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _as_height_and_width(cls, size: Any) -> Size | None:
+        if size is None:
+            return None
+        sides = size if isinstance(size, list | tuple) else re.split("[x×]", str(size).lower())
+        if len(sides) not in (1, 2) or not all(str(side).strip().isdecimal() for side in sides):
+            raise ValueError(f"{size!r} is not a size: write 32, [32, 48] or 32x48 (height first).")
+        height, width = int(sides[0]), int(sides[-1])
+        if not (1 <= height <= MAX_SIDE and 1 <= width <= MAX_SIDE):
+            raise ValueError(f"each side should be from 1 to {MAX_SIDE} pixels, not {height}x{width}.")
+        return height, width
+
+    @model_validator(mode="after")
+    def _patches_need_crop(self) -> Self:
+        if not self.crop and self.patches != type(self).model_fields["patches"].default:
+            raise ValueError("patches has no effect without crop: set data.crop=true as well.")
+        return self
