@@ -1,0 +1,1 @@
+"""Frequency-shaped noise: the frequency grid, the weighting families and their saved form."""
