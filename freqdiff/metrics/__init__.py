@@ -1,0 +1,1 @@
+"""How close generated images are to real ones, and whether a difference is more than luck."""

@@ -1,0 +1,71 @@
+"""Distances between two sets of feature vectors, each (N, D) in float64. The counts may differ."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torchmetrics.image.fid import FrechetInceptionDistance
+from torchmetrics.image.kid import poly_kernel
+
+NEIGHBOURS = 3
+PAIRS_AT_ONCE = 1 << 23  # 64 MB of float64
+
+
+class _Precomputed(nn.Identity):
+    """Stands in for torchmetrics' network, which it would otherwise download."""
+
+    def __init__(self, num_features: int) -> None:
+        super().__init__()
+        self.num_features = num_features
+
+
+def fid(real: Tensor, fake: Tensor) -> float:
+    """The Fréchet distance between Gaussians fitted to each set (Heusel et al., 2017)."""
+    # Workers score on their own: syncing would wait for ranks that never call this.
+    metric = FrechetInceptionDistance(_Precomputed(real.shape[1]), sync_on_compute=False).to(real.device)
+    metric.update(real, real=True)
+    metric.update(fake, real=False)
+    return max(metric.compute().item(), 0.0)  # rounding takes equal sets just below zero
+
+
+def kid(real: Tensor, fake: Tensor) -> float:
+    """The unbiased squared MMD under a cubic kernel (Bińkowski et al., 2018).
+
+    Over all pairs: the value that the usual mean over random subsets tends to, without its noise.
+    """
+    across = _kernel_sum(real, fake) / (len(real) * len(fake))
+    return float(_mean_kernel_within(real) + _mean_kernel_within(fake) - 2 * across)
+
+
+def precision_and_recall(real: Tensor, fake: Tensor) -> tuple[float, float]:
+    """The share of each set on the other's nearest-neighbour manifold (Kynkäänniemi et al., 2019)."""
+    real_radii, fake_radii = _neighbour_radii(real), _neighbour_radii(fake)
+    precise = torch.zeros_like(fake_radii, dtype=torch.bool)
+    recalled = torch.zeros_like(real_radii, dtype=torch.bool)
+    for rows in _row_blocks(fake, real):
+        distances = torch.cdist(fake[rows], real)
+        precise[rows] = (distances <= real_radii).any(dim=1)
+        recalled |= (distances <= fake_radii[rows, None]).any(dim=0)
+    return precise.double().mean().item(), recalled.double().mean().item()
+
+
+def _kernel_sum(a: Tensor, b: Tensor) -> float:
+    return sum(poly_kernel(a[rows], b).sum().item() for rows in _row_blocks(a, b))
+
+
+def _mean_kernel_within(a: Tensor) -> float:
+    with_itself = torch.vmap(poly_kernel)(a[:, None], a[:, None]).sum().item()
+    return (_kernel_sum(a, a) - with_itself) / (len(a) * (len(a) - 1))
+
+
+def _neighbour_radii(a: Tensor) -> Tensor:
+    nearest = min(NEIGHBOURS + 1, len(a))  # the nearest of all is the point itself
+    return torch.cat(
+        [torch.cdist(a[rows], a).topk(nearest, largest=False).values[:, -1] for rows in _row_blocks(a, a)]
+    )
+
+
+def _row_blocks(a: Tensor, b: Tensor) -> Iterator[slice]:
+    """Slices of `a` whose pairs with all of `b` fit in memory."""
+    count = max(1, PAIRS_AT_ONCE // len(b))
+    return (slice(start, start + count) for start in range(0, len(a), count))

@@ -1,0 +1,77 @@
+"""Inception v3 as a feature extractor, on torchvision's blocks."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional as F
+from torch.nn.utils import fuse_conv_bn_eval
+from torchvision.models.inception import BasicConv2d, Inception3
+
+
+class Inception(nn.Module):
+    """The ImageNet network of torchvision and timm: the spatial mean of Mixed_6e, 768 features."""
+
+    def __init__(self, weights: Mapping[str, Tensor], input_px: int) -> None:
+        super().__init__()
+        self.input_px = input_px
+        self.blocks = _blocks_through("Mixed_6e", weights)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        # These weights came from TensorFlow: they expect -1 to 1, not ImageNet's mean and deviation.
+        x = F.interpolate(pixels / 127.5 - 1, self.input_px, mode="bilinear", antialias=True)
+        return self.blocks(x.contiguous(memory_format=torch.channels_last)).mean(dim=(2, 3))
+
+
+class FidInception(nn.Module):
+    """TensorFlow's 2015 graph, which published FIDs use: pool3, 2048 features."""
+
+    def __init__(self, weights: Mapping[str, Tensor], input_px: int) -> None:
+        super().__init__()
+        self.input_px = input_px
+        self.blocks = _blocks_through("Mixed_7c", weights)
+        # That graph leaves padding out of its averages, and its last block takes a maximum instead.
+        for name, block in list(self.blocks.named_children()):
+            if hasattr(block, "branch_pool"):
+                pool = F.max_pool2d if name == "Mixed_7c" else _average_without_padding
+                setattr(self.blocks, name, _with_pool(block, pool))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = _resize_like_tensorflow_1((pixels - 128) / 128, self.input_px)
+        return self.blocks(x.contiguous(memory_format=torch.channels_last)).mean(dim=(2, 3))
+
+
+def _blocks_through(last: str, weights: Mapping[str, Tensor]) -> nn.Sequential:
+    """The network's first blocks, with each batch norm folded into its convolution."""
+    with torch.device("meta"):
+        layers = list(Inception3(aux_logits=False, init_weights=False).named_children())
+    blocks = nn.Sequential(OrderedDict(layers[: [name for name, _ in layers].index(last) + 1]))
+    blocks.load_state_dict(weights, assign=True)
+    for unit in list(blocks.eval().modules()):
+        if isinstance(unit, BasicConv2d):
+            unit.conv, unit.bn = fuse_conv_bn_eval(unit.conv, unit.bn), nn.Identity()
+    return blocks.to(memory_format=torch.channels_last)
+
+
+def _average_without_padding(x: Tensor, kernel_size: int, stride: int, padding: int) -> Tensor:
+    return F.avg_pool2d(x, kernel_size, stride, padding, count_include_pad=False)
+
+
+def _with_pool(block: nn.Module, pool: Callable[..., Tensor]) -> nn.Module:
+    traced = fx.symbolic_trace(block)
+    (node,) = traced.graph.find_nodes(op="call_function", target=F.avg_pool2d)
+    node.target = pool
+    traced.recompile()
+    return traced
+
+
+def _resize_like_tensorflow_1(x: Tensor, size: int) -> Tensor:
+    """Bilinear, without antialiasing, and measured from pixels' corners rather than their centres."""
+    for _ in ("width", "height"):
+        length = x.shape[-1]
+        position = torch.arange(size, device=x.device) * (length / size)
+        before = position.long()
+        after = (before + 1).clamp(max=length - 1)
+        x = torch.lerp(x[..., before], x[..., after], position - before).mT
+    return x

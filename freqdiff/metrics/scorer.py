@@ -1,0 +1,117 @@
+"""Scores images against a fixed set of real ones."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+
+from freqdiff.errors import InputError
+from freqdiff.files import atomically, cache_dir, digest
+from freqdiff.metrics.features import FeatureNetwork, Images
+from freqdiff.metrics.spectrum import radial_spectrum, spectrum_error
+from freqdiff.metrics.weights import EXTRACTORS
+from freqdiff.progress import progress_bar
+
+CACHE_VERSION = 1  # raise it when a feature's or a metric's definition changes
+
+
+class NonFiniteFeatures(ArithmeticError):
+    """The images have no score: some of their features are NaN or infinite."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    """All that scoring needs, as plain values and arrays: a worker has no cache and no network."""
+
+    network: FeatureNetwork
+    image_shape: tuple[int, ...]
+    reference_key: str
+    reference_features: np.ndarray = field(repr=False)
+    reference_spectrum: np.ndarray = field(repr=False)
+
+    @classmethod
+    def build(cls, extractor: str, input_size: int, weights: Path, reference: np.ndarray, key: str) -> Self:
+        """A scorer against `reference`, uint8 (N, C, H, W). `key` identifies those images in the cache."""
+        _check_images(reference, reference.shape[1:], "eval.references")
+        network = FeatureNetwork.read(extractor, input_size, weights)
+
+        def describe_reference() -> dict[str, np.ndarray]:
+            device = _best_device()
+            with progress_bar("Reference features", len(reference)) as advance:
+                features = _finite(network.features(reference, device, advance))
+            return {"features": features.cpu().numpy(), "spectrum": radial_spectrum(reference, device)}
+
+        key = digest(CACHE_VERSION, key, reference.shape, extractor, EXTRACTORS[extractor].sha256, input_size)
+        stored = _cached(key, describe_reference)
+        return cls(network, reference.shape[1:], key, stored["features"], stored["spectrum"])
+
+    @property
+    def description(self) -> str:
+        count = len(self.reference_features)
+        return f"{self.network.name} at {self.network.input_px} px against {count:,} reference images"
+
+    def score(self, images: Images) -> dict[str, float]:
+        """Every metric for uint8 (N, C, H, W) images. A tensor is scored on its own device."""
+        from freqdiff.metrics import distances  # torchmetrics takes seconds to import
+
+        _check_images(images, self.image_shape, "eval.samples")
+        device = images.device if isinstance(images, torch.Tensor) else _best_device()
+        fake = _finite(self.network.features(images, device)).double()
+        real = _finite(torch.tensor(self.reference_features, device=device)).double()
+        precision, recall = distances.precision_and_recall(real, fake)
+        return {
+            "fid": distances.fid(real, fake),
+            "kid": distances.kid(real, fake),
+            "precision": precision,
+            "recall": recall,
+            "spectrum_error": spectrum_error(self.reference_spectrum, radial_spectrum(images, device)),
+        }
+
+    def real_floor(self, images: np.ndarray) -> dict[str, float]:
+        """`score` for other real images: what a perfect model would get from as many samples."""
+        content = hashlib.sha256(np.ascontiguousarray(images).data).hexdigest()
+        stored = _cached(
+            digest(self.reference_key, images.shape, content),
+            lambda: {name: np.array(value) for name, value in self.score(images).items()},
+        )
+        return {name: value.item() for name, value in stored.items()}
+
+
+def _best_device() -> torch.device:
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+def _cached(key: str, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    path = cache_dir() / "metrics" / f"{key}.npz"
+    if not path.exists():
+        arrays = compute()
+        with atomically(path) as scratch:
+            np.savez(scratch, allow_pickle=False, **arrays)
+    with np.load(path) as stored:
+        return dict(stored)
+
+
+def _check_images(images: Images, shape: tuple[int, ...], setting: str) -> None:
+    if images.dtype not in (torch.uint8, np.uint8) or images.ndim != 4 or images.shape[1] not in (1, 3):
+        raise InputError(
+            f"images to score must be uint8 (N, 1 or 3, H, W), not {images.dtype} {tuple(images.shape)}."
+        )
+    if images.shape[1:] != shape:
+        raise InputError(f"images of shape {tuple(images.shape[1:])} cannot be scored against {shape} ones.")
+    if len(images) < 2:
+        raise InputError(f"a covariance needs at least 2 images, not {len(images)}: raise {setting}.")
+
+
+def _finite(features: torch.Tensor) -> torch.Tensor:
+    """One NaN crashes the whole process inside FID's eigenvalue routine."""
+    if broken := int((~features.isfinite()).any(dim=1).sum()):
+        raise NonFiniteFeatures(f"{broken} of {len(features)} images have features that are not finite.")
+    return features

@@ -1,0 +1,183 @@
+"""The pretrained feature extractors, and where their weights come from."""
+
+import hashlib
+import shutil
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import urlopen
+
+import huggingface_hub
+
+from freqdiff.errors import FreqdiffError, InputError, unknown
+from freqdiff.files import atomically, cache_dir
+from freqdiff.progress import Download, progress_bar
+
+LARGEST_INPUT_PX = 1024
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file kept in huggingface_hub's cache, which other programs share."""
+
+    repository: str
+    revision: str
+    name: str = "model.safetensors"
+
+    def __str__(self) -> str:
+        return f"{urlsplit(huggingface_hub.constants.ENDPOINT).netloc}/{self.repository}"
+
+    def cached(self) -> Path | None:
+        found = huggingface_hub.try_to_load_from_cache(self.repository, self.name, revision=self.revision)
+        return Path(found) if isinstance(found, str) else None
+
+    def download(self) -> Path:
+        huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+        return Path(huggingface_hub.hf_hub_download(self.repository, self.name, revision=self.revision))
+
+
+@dataclass(frozen=True)
+class WebFile:
+    """A file kept in freqdiff's cache."""
+
+    url: str
+
+    def __str__(self) -> str:
+        return self.url
+
+    @property
+    def path(self) -> Path:
+        return cache_dir() / "weights" / self.url.rpartition("/")[2]
+
+    def cached(self) -> Path | None:
+        return self.path if self.path.is_file() else None
+
+    def download(self) -> Path:
+        with urlopen(self.url, timeout=30) as response, atomically(self.path) as scratch:
+            with scratch.open("wb") as file, progress_bar(self.path.name, response.length) as advance:
+                while chunk := response.read(1 << 20):
+                    advance(file.write(chunk))
+            if response.length:
+                raise ConnectionError("the connection closed early")
+        return self.path
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """One published file of weights, and the input sizes its network can take."""
+
+    source: HubFile | WebFile
+    file_name: str  # under `--data-dir`/weights
+    sha256: str
+    size_bytes: int
+    licence: str
+    native_px: int
+    smallest_px: int | None  # None: always at the native size
+    patch_px: int = 1
+
+
+EXTRACTORS = {
+    "inception": Extractor(
+        HubFile("timm/inception_v3.tv_in1k", revision="393d84cc85c467d8fbc0dc81a65c04e87a32572c"),
+        file_name="inception_v3.tv_in1k.safetensors",
+        sha256="9c452c63a67fd03a38a78c401ba12d4be0e926df63c93403de3a29f6df20fefb",
+        size_bytes=95_533_832,
+        licence="Apache-2.0",
+        native_px=299,
+        smallest_px=43,  # leaves Mixed_6e one position
+    ),
+    "inception-fid": Extractor(
+        WebFile(
+            "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/"
+            "weights-inception-2015-12-05-6726825d.pth"
+        ),
+        file_name="weights-inception-2015-12-05-6726825d.pth",
+        sha256="6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
+        size_bytes=95_628_359,
+        licence="Apache-2.0",
+        native_px=299,
+        smallest_px=None,  # at any other size its figures would look like published ones and not be
+    ),
+    "dinov2": Extractor(
+        HubFile("facebook/dinov2-small", revision="ed25f3a31f01632728cabb09d1542f84ab7b0056"),
+        file_name="dinov2-small.safetensors",
+        sha256="ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
+        size_bytes=88_249_960,
+        licence="Apache-2.0",
+        native_px=224,
+        smallest_px=14,
+        patch_px=14,
+    ),
+}
+
+
+def input_size(extractor: str, requested: int | None) -> int:
+    """The side, in pixels, of the square that the extractor will see."""
+    known = _named(extractor)
+    if requested is None or known.smallest_px is None:
+        return known.native_px
+    if not known.smallest_px <= requested <= LARGEST_INPUT_PX:
+        raise InputError(
+            f"eval.input_size should be from {known.smallest_px} to {LARGEST_INPUT_PX} for {extractor}, "
+            f"not {requested}. Its native size is {known.native_px}."
+        )
+    return round(requested / known.patch_px) * known.patch_px
+
+
+def pending_downloads(extractor: str, data_dir: Path | None) -> list[Download]:
+    """What `find_weights` would download. Makes no request."""
+    known = _named(extractor)
+    if _on_disk(known, data_dir):
+        return []
+    return [Download(f"{extractor} weights", str(known.source), known.size_bytes, known.licence)]
+
+
+def find_weights(extractor: str, data_dir: Path | None) -> Path:
+    """The verified weights: from `data_dir`/weights, else from the cache, else downloaded."""
+    return verified(extractor, _on_disk(_named(extractor), data_dir) or _download(extractor))
+
+
+def fetch_weights(extractor: str, to: Path) -> Path:
+    """Put the weights where `find_weights(extractor, to)` will find them."""
+    found = find_weights(extractor, to)
+    target = to / "weights" / _named(extractor).file_name
+    if found != target:
+        with atomically(target) as scratch:
+            shutil.copyfile(found, scratch)
+    return target
+
+
+def verified(extractor: str, path: Path) -> Path:
+    """`path`, if it is the published file: a figure must mean the same on every machine."""
+    with path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != _named(extractor).sha256:
+            raise InputError(
+                f"{path.resolve()} is not the published {extractor} weights (its SHA-256 differs): "
+                "delete it and fetch them again."
+            )
+    return path
+
+
+def _named(extractor: str) -> Extractor:
+    if extractor not in EXTRACTORS:
+        raise unknown("eval.extractor", extractor, EXTRACTORS)
+    return EXTRACTORS[extractor]
+
+
+def _on_disk(known: Extractor, data_dir: Path | None) -> Path | None:
+    if data_dir and (given := data_dir / "weights" / known.file_name).is_file():
+        return given
+    return known.source.cached()
+
+
+def _download(extractor: str) -> Path:
+    source = _named(extractor).source
+    try:
+        return source.download()
+    except (OSError, HTTPException) as error:
+        raise FreqdiffError(
+            f"cannot download the {extractor} weights from {source} ({type(error).__name__}). Run "
+            f"`freqdiff fetch --to DIR --set eval.extractor={extractor}` on a machine with a network, "
+            "copy DIR here and pass `--data-dir DIR`."
+        ) from error
