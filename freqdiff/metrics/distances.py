@@ -39,11 +39,10 @@ def kid(real: Tensor, fake: Tensor) -> float:
 
 def precision_and_recall(real: Tensor, fake: Tensor) -> tuple[float, float]:
     """The share of each set on the other's nearest-neighbour manifold (Kynkäänniemi et al., 2019)."""
-    real_radii, fake_radii = _neighbour_radii(real), _neighbour_radii(fake)
+    real_radii, fake_radii = _squared_radii(real), _squared_radii(fake)
     precise = torch.zeros_like(fake_radii, dtype=torch.bool)
     recalled = torch.zeros_like(real_radii, dtype=torch.bool)
-    for rows in _row_blocks(fake, real):
-        distances = torch.cdist(fake[rows], real)
+    for rows, distances in _squared_distances(fake, real):
         precise[rows] = (distances <= real_radii).any(dim=1)
         recalled |= (distances <= fake_radii[rows, None]).any(dim=0)
     return precise.double().mean().item(), recalled.double().mean().item()
@@ -58,11 +57,20 @@ def _mean_kernel_within(a: Tensor) -> float:
     return (_kernel_sum(a, a) - with_itself) / (len(a) * (len(a) - 1))
 
 
-def _neighbour_radii(a: Tensor) -> Tensor:
+def _squared_radii(a: Tensor) -> Tensor:
+    """From each point to its k-th nearest neighbour."""
     nearest = min(NEIGHBOURS + 1, len(a))  # the nearest of all is the point itself
-    return torch.cat(
-        [torch.cdist(a[rows], a).topk(nearest, largest=False).values[:, -1] for rows in _row_blocks(a, a)]
-    )
+    radii = a.new_empty(len(a))
+    for rows, distances in _squared_distances(a, a):
+        radii[rows] = distances.topk(nearest, largest=False).values[:, -1]
+    return radii
+
+
+def _squared_distances(a: Tensor, b: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    # Not torch.cdist, which would copy all of b for every block.
+    a_squares, b_squares = (torch.linalg.vector_norm(x, dim=1).square() for x in (a, b))
+    for rows in _row_blocks(a, b):
+        yield rows, torch.addmm(b_squares, a[rows], b.T, alpha=-2).add_(a_squares[rows, None])
 
 
 def _row_blocks(a: Tensor, b: Tensor) -> Iterator[slice]:

@@ -17,7 +17,7 @@ Images = Tensor | np.ndarray  # uint8 (N, C, H, W)
 
 # A CPU is fastest while a batch's activations stay in its caches; a GPU wants to be kept full.
 CPU_BATCH_PIXELS = 32 * 75 * 75
-GPU_BATCH_PIXELS = 128 * 299 * 299
+GPU_BATCH_PIXELS = 64 * 299 * 299
 
 
 class _Architecture(NamedTuple):
@@ -26,7 +26,7 @@ class _Architecture(NamedTuple):
 
 
 _ARCHITECTURES = {
-    "inception": _Architecture("freqdiff.metrics.inception:Inception", ("Mixed_7", "AuxLogits", "fc")),
+    "inception": _Architecture("freqdiff.metrics.inception:Inception", ("Mixed_7", "fc")),
     "inception-fid": _Architecture("freqdiff.metrics.inception:FidInception", ("fc",)),
     "dinov2": _Architecture("freqdiff.metrics.dinov2:Dinov2", ("embeddings.mask_token",)),
 }
@@ -51,9 +51,9 @@ class FeatureNetwork:
         self, images: Images, device: torch.device, advance: Callable[[float], None] = lambda count: None
     ) -> Tensor:
         """Float32 (N, D) on `device`."""
-        module = self._module(device)
         rows = []
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            module = self._module(device)
             for pixels in float_batches(images, device, self.input_px):
                 rows.append(module(pixels.expand(-1, 3, -1, -1)))
                 advance(len(pixels))

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -74,10 +74,7 @@ class Scorer:
     def real_floor(self, images: np.ndarray) -> dict[str, float]:
         """`score` for other real images: what a perfect model would get from as many samples."""
         content = hashlib.sha256(np.ascontiguousarray(images).data).hexdigest()
-        stored = _cached(
-            digest(self.reference_key, images.shape, content),
-            lambda: {name: np.array(value) for name, value in self.score(images).items()},
-        )
+        stored = _cached(digest(self.reference_key, images.shape, content), lambda: self.score(images))
         return {name: value.item() for name, value in stored.items()}
 
 
@@ -89,12 +86,13 @@ def _best_device() -> torch.device:
     )
 
 
-def _cached(key: str, compute: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+def _cached(key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, np.ndarray]:
     path = cache_dir() / "metrics" / f"{key}.npz"
     if not path.exists():
         arrays = compute()
+        torch.cuda.empty_cache()  # this process only prepares: the trials need that memory
         with atomically(path) as scratch:
-            np.savez(scratch, allow_pickle=False, **arrays)
+            np.savez(scratch, **arrays)
     with np.load(path) as stored:
         return dict(stored)
 

@@ -3,8 +3,8 @@
 import hashlib
 import shutil
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
+from textwrap import shorten
 from urllib.parse import urlsplit
 from urllib.request import urlopen
 
@@ -54,12 +54,14 @@ class WebFile:
         return self.path if self.path.is_file() else None
 
     def download(self) -> Path:
-        with urlopen(self.url, timeout=30) as response, atomically(self.path) as scratch:
-            with scratch.open("wb") as file, progress_bar(self.path.name, response.length) as advance:
-                while chunk := response.read(1 << 20):
-                    advance(file.write(chunk))
-            if response.length:
-                raise ConnectionError("the connection closed early")
+        with (
+            urlopen(self.url, timeout=30) as response,
+            progress_bar(self.path.name, response.length) as advance,
+            atomically(self.path) as scratch,
+            scratch.open("wb") as file,
+        ):
+            while chunk := response.read(1 << 20):
+                advance(file.write(chunk))
         return self.path
 
 
@@ -135,7 +137,8 @@ def pending_downloads(extractor: str, data_dir: Path | None) -> list[Download]:
 
 def find_weights(extractor: str, data_dir: Path | None) -> Path:
     """The verified weights: from `data_dir`/weights, else from the cache, else downloaded."""
-    return verified(extractor, _on_disk(_named(extractor), data_dir) or _download(extractor))
+    found = _on_disk(_named(extractor), data_dir)
+    return verified(extractor, found) if found else _download(extractor)
 
 
 def fetch_weights(extractor: str, to: Path) -> Path:
@@ -150,13 +153,17 @@ def fetch_weights(extractor: str, to: Path) -> Path:
 
 def verified(extractor: str, path: Path) -> Path:
     """`path`, if it is the published file: a figure must mean the same on every machine."""
-    with path.open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != _named(extractor).sha256:
-            raise InputError(
-                f"{path.resolve()} is not the published {extractor} weights (its SHA-256 differs): "
-                "delete it and fetch them again."
-            )
+    if _sha256(path) != _named(extractor).sha256:
+        raise InputError(
+            f"{path.resolve()} is not the published {extractor} weights (its SHA-256 differs): "
+            "delete it and fetch them again."
+        )
     return path
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _named(extractor: str) -> Extractor:
@@ -172,12 +179,16 @@ def _on_disk(known: Extractor, data_dir: Path | None) -> Path | None:
 
 
 def _download(extractor: str) -> Path:
-    source = _named(extractor).source
+    known = _named(extractor)
     try:
-        return source.download()
-    except (OSError, HTTPException) as error:
+        path = known.source.download()
+        if _sha256(path) != known.sha256:
+            path.resolve().unlink()  # or the next run would take it for cached
+            raise ValueError("what arrived has the wrong SHA-256")
+    except Exception as error:  # urllib, the hub's HTTP client and its Xet transfers share no other base
         raise FreqdiffError(
-            f"cannot download the {extractor} weights from {source} ({type(error).__name__}). Run "
-            f"`freqdiff fetch --to DIR --set eval.extractor={extractor}` on a machine with a network, "
+            f"cannot download the {extractor} weights from {known.source} ({shorten(str(error), 90)}). "
+            f"Run `freqdiff fetch --to DIR --set eval.extractor={extractor}` on a machine with a network, "
             "copy DIR here and pass `--data-dir DIR`."
         ) from error
+    return path
