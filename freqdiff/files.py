@@ -58,5 +58,7 @@ def read_stamped(path: Path, kind: str, version: int) -> dict[str, Any]:
     if not isinstance(content, dict) or content.pop("format", None) != f"freqdiff-{kind}":
         raise InputError(f'{path} is not a freqdiff {kind}: it lacks "format": "freqdiff-{kind}".')
     if (found := content.pop("version", None)) != version:
-        raise InputError(f"{path} has format version {found!r}; this release reads {version}. Upgrade freqdiff.")
+        raise InputError(
+            f"{path} has format version {found!r}; this release reads {version}. Upgrade freqdiff."
+        )
     return content

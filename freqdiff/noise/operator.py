@@ -52,7 +52,9 @@ class Operator(ABC):
         w = w.clamp(min=self.floor * _rms(w))
         w[0, 0] *= self.dc_gain
         if not 0 < (rms := _rms(w)) < math.inf:
-            raise InputError(f"{self} has no finite, non-zero weights at {height}×{width}: use milder values.")
+            raise InputError(
+                f"{self} has no finite, non-zero weights at {height}×{width}: use milder values."
+            )
         # Eq. 7 and 12 have no scale. A constant keeps the noise Gaussian; a draw's own std would not.
         return w * (self.gain / rms)
 
@@ -114,7 +116,9 @@ def _rms(w: Tensor) -> float:
 
 
 @lru_cache(maxsize=32)
-def _amplitudes(op: Operator, height: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+def _amplitudes(
+    op: Operator, height: int, width: int, dtype: torch.dtype, device: torch.device
+) -> Tensor | None:
     """The half-plane weights where they are needed, or None for white noise, which needs no FFT."""
     w = op.weights(height, width)
     if torch.allclose(w, torch.ones_like(w), rtol=0, atol=1e-14):

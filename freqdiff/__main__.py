@@ -1,0 +1,3 @@
+from freqdiff.cli import main
+
+main()

@@ -1,0 +1,99 @@
+"""The public functions. Each does what the command of its name does, and loads only what it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from freqdiff.noise.operator import Operator
+    from freqdiff.tracking.registry import AnyOperator
+    from freqdiff.tuning.request import Location, Options
+    from freqdiff.tuning.results import Comparison, Evaluation, SearchResult
+
+
+def search(
+    dataset: Location,
+    family: str | None = None,
+    *,
+    space: Location | None = None,
+    trials: int | None = None,
+    **options: Unpack[Options],
+) -> SearchResult:
+    """Find the best operator of a family (by default, of all), and test it against white noise."""
+    from freqdiff.tuning.search import Search
+
+    return _perform(Search(dataset, family, space, trials, options))
+
+
+def compare(
+    dataset: Location,
+    operators: Sequence[AnyOperator],
+    *,
+    seeds: int | None = None,
+    **options: Unpack[Options],
+) -> Comparison:
+    """Run the confirmation alone, on any operators."""
+    from freqdiff.tuning.search import Compare
+
+    return _perform(
+        Compare(dataset, [operators] if isinstance(operators, str) else operators, seeds, options)
+    )
+
+
+def train(dataset: Location, operator: AnyOperator, out: Location, **options: Unpack[Options]) -> Evaluation:
+    """Train one model into the folder `out`, and score it on the validation split."""
+    from freqdiff.tuning.models import Train
+
+    return _perform(Train(dataset, operator, out, options))
+
+
+def evaluate(target: Location, dataset: Location, **options: Unpack[Options]) -> Evaluation:
+    """Score a saved model, or any images, on the test split."""
+    from freqdiff.tuning.models import Evaluate
+
+    return _perform(Evaluate(target, dataset, options))
+
+
+def sample(model: Location, n: int, *, seed: int = 0, settings: Mapping[str, Any] | None = None) -> Tensor:
+    """`n` uint8 (C, H, W) images from a saved model."""
+    import torch
+
+    from freqdiff.tuning import models
+
+    return torch.cat(list(models.sample(model, n, seed, settings)))
+
+
+def load_operator(
+    operator: AnyOperator, tracking_uri: str | None = None, *, home: Location | None = None
+) -> Operator:
+    """From text such as `power_law:alpha=-0.5`, a JSON file, a model's folder, or `models:/NAME@best`."""
+    from freqdiff.tracking.registry import find_operator
+    from freqdiff.tracking.store import Store
+
+    return find_operator(operator, Store.of(home, tracking_uri))
+
+
+def save_operator(operator: Operator, path: Location) -> None:
+    from freqdiff.noise.forms import write_operator
+
+    write_operator(operator, Path(path).expanduser())
+
+
+def load_images(path: Location, size: int | tuple[int, int] | None = None) -> Tensor:
+    """All the images at `path` as uint8 (N, C, H, W), in sorted name order."""
+    import torch
+
+    from freqdiff.data import dataset
+
+    return torch.from_numpy(dataset.load_images(path, size))
+
+
+def _perform(job: Any) -> Any:
+    from freqdiff.tuning.plan import announce
+
+    announce(job.plan())
+    return job.run()

@@ -1,0 +1,57 @@
+"""The command line: every ending becomes one line and an exit status."""
+
+import errno
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import typer
+
+from freqdiff.cli.commands import app
+from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.progress import console
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+class Interrupted(BaseException):
+    """Ctrl-C or SIGTERM. Not a KeyboardInterrupt, which libraries catch and turn into something else."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, _interrupt)
+    warnings.showwarning = lambda message, *_, **__: console.print(f"note: {message}")
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    sys.exit(run(arguments or ["--help"]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        return app(arguments, prog_name="freqdiff", standalone_mode=False) or 0
+    except Interrupted:
+        console.print("Interrupted. Nothing that finished is lost: the same command carries on.")
+        return INTERRUPTED
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message()} See --help.", BAD_INPUT)
+    except FreqdiffError as error:
+        return _fail(str(error), BAD_INPUT if isinstance(error, InputError) else FAILED)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return _fail(
+            f"the disk is full ({error}): free some space and run this again." if full else str(error), FAILED
+        )
+
+
+def _fail(message: str, status: int) -> int:
+    console.print("error:", " ".join(message.splitlines()))
+    return status
+
+
+def _interrupt(*_: Any) -> NoReturn:
+    # A second signal must not cut short the clean-up that ends Ray's processes.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+    raise Interrupted

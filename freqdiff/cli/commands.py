@@ -1,0 +1,200 @@
+"""The commands. Each imports its work late, so that `--help` is instant."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option, Typer
+
+from freqdiff.cli import flags, summary
+from freqdiff.cli.flags import OPERATOR_FORMS, job_options, typed_settings
+from freqdiff.errors import FreqdiffError
+from freqdiff.progress import console
+
+app = Typer(
+    help="Find the best frequency-shaped forward noise for a diffusion model, and check that it beats white noise.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+FAMILY_HELP = "power_law, exp_decay, band_pass, two_band, white, or auto for all but white (default)."
+
+
+@app.command()
+def search(
+    context: Context,
+    dataset: flags.Dataset,
+    family: Annotated[str | None, Option(metavar="NAME", help=FAMILY_HELP)] = None,
+    space: Annotated[
+        Path | None, Option(metavar="FILE", help="Your edit of a file in search_spaces/.")
+    ] = None,
+    trials: Annotated[int | None, Option(metavar="N", help="White noise counts. Raise it to extend.")] = None,
+    preset: flags.Preset = None,
+    recipe: flags.Recipe = None,
+    seed: flags.Seed = None,
+    assignments: flags.Set = None,
+    settings_file: flags.SettingsFile = None,
+    home: flags.Home = None,
+    name: flags.Name = None,
+    data_dir: flags.DataDir = None,
+    dry_run: flags.DryRun = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Find the best operator, and test it against white noise."""
+    from freqdiff.tuning.search import Search
+
+    _perform(context, Search(dataset, family, space, trials, job_options(context)), summary.of_search)
+
+
+@app.command()
+def compare(
+    context: Context,
+    dataset: flags.Dataset,
+    operators: Annotated[
+        list[str], Option("--operator", metavar="OPERATOR", help=f"Repeat it. {OPERATOR_FORMS}")
+    ],
+    seeds: Annotated[
+        int | None, Option(metavar="N", help="Fresh seeds for each. Raise it to extend.")
+    ] = None,
+    preset: flags.Preset = None,
+    recipe: flags.Recipe = None,
+    seed: flags.Seed = None,
+    assignments: flags.Set = None,
+    settings_file: flags.SettingsFile = None,
+    home: flags.Home = None,
+    name: flags.Name = None,
+    data_dir: flags.DataDir = None,
+    dry_run: flags.DryRun = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Test operators against white noise, or against the first, on fresh seeds."""
+    from freqdiff.tuning.search import Compare
+
+    _perform(context, Compare(dataset, operators, seeds, job_options(context)), summary.of_comparison)
+
+
+@app.command()
+def train(
+    context: Context,
+    dataset: flags.Dataset,
+    operator: Annotated[str, Option("--operator", metavar="OPERATOR", help=OPERATOR_FORMS)],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")],
+    preset: flags.Preset = None,
+    recipe: flags.Recipe = None,
+    seed: flags.Seed = None,
+    assignments: flags.Set = None,
+    settings_file: flags.SettingsFile = None,
+    home: flags.Home = None,
+    name: flags.Name = None,
+    data_dir: flags.DataDir = None,
+    dry_run: flags.DryRun = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Train a final model with any operator."""
+    from freqdiff.tuning.models import Train
+
+    _perform(context, Train(dataset, operator, out, job_options(context)), summary.of_training)
+
+
+@app.command()
+def sample(
+    context: Context,
+    model: Annotated[Path, Argument(metavar="MODEL", help="A folder that train wrote.")],
+    count: Annotated[int, Option("-n", metavar="N", help="How many images.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the PNGs.")],
+    seed: Annotated[int, Option(metavar="N", help="The same seed gives the same images.")] = 0,
+    assignments: flags.Set = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Draw images from a model, with the noise it was trained on."""
+    from freqdiff.tuning.models import save_samples
+
+    save_samples(model, count, seed, typed_settings(context), out.expanduser())
+    _report(context, f"Wrote {count:,} images to {out}.", {"count": count, "out": str(out.absolute())})
+
+
+@app.command()
+def evaluate(
+    context: Context,
+    target: Annotated[
+        Path, Argument(metavar="MODEL|IMAGES", help="A folder that train wrote, or any images.")
+    ],
+    dataset: flags.Dataset,
+    preset: flags.Preset = None,
+    seed: flags.Seed = None,
+    assignments: flags.Set = None,
+    settings_file: flags.SettingsFile = None,
+    home: Annotated[Path | None, Option(hidden=True)] = None,
+    data_dir: flags.DataDir = None,
+    dry_run: flags.DryRun = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Score a model or images on the test split."""
+    from freqdiff.tuning.models import Evaluate
+
+    _perform(context, Evaluate(target, dataset, job_options(context)), summary.of_evaluation)
+
+
+@app.command()
+def fetch(
+    context: Context,
+    to: Annotated[Path, Option(metavar="DIR", help="The folder to copy across and pass as --data-dir.")],
+    datasets: Annotated[
+        list[str] | None, Option("--dataset", metavar="NAME", help="Repeat it for more.")
+    ] = None,
+    preset: Annotated[
+        str, Option(metavar="NAME", help="quick fetches only the part that it uses.")
+    ] = "standard",
+    assignments: flags.Set = None,
+    settings_file: flags.SettingsFile = None,
+    dry_run: flags.DryRun = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Gather weights and data for a machine without a network."""
+    from freqdiff.tuning.fetch import Fetch
+
+    _perform(context, Fetch(to, datasets or [], preset, typed_settings(context)), summary.of_fetch)
+
+
+@app.command()
+def ui(
+    home: flags.Home = None,
+    port: Annotated[
+        int | None, Option(min=0, max=65535, metavar="N", help="Default: 5000, or a free one.")
+    ] = None,
+) -> None:
+    """Serve the MLflow UI on this machine, and print the links to open."""
+    from freqdiff.tracking.store import Store
+    from freqdiff.tracking.ui import links, serving
+
+    store = Store.of(home)
+    if store.is_server:
+        print(summary.of_links(links(store, store.uri.rstrip("/"))))
+        return
+    with serving(store, port) as (server, found):
+        print(summary.of_links(found), flush=True)
+        console.print("Ctrl-C stops the server.")
+        server.wait()
+    raise FreqdiffError(f"the MLflow server stopped by itself: see {store.folder / 'ui.log'}.")
+
+
+def _perform(context: Context, job: Any, summarise: Callable[[Any, dict[str, Any]], str]) -> None:
+    from freqdiff.tuning.plan import announce
+
+    announce(plan := job.plan())
+    if context.params["dry_run"]:
+        _report(context, "That was a dry run: nothing was done.", {"plan": plan})
+        return
+    with redirect_stdout(sys.stderr):
+        result = job.run()
+    _report(context, summarise(result, context.params), result.as_json())
+
+
+def _report(context: Context, text: str, content: dict[str, Any]) -> None:
+    if context.params["as_json"]:
+        console.print(text)
+    print(json.dumps(content) if context.params["as_json"] else text)

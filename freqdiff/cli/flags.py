@@ -1,0 +1,60 @@
+"""The flags that commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Context, Option
+
+if TYPE_CHECKING:
+    from freqdiff.tuning.request import Options
+
+OPERATOR_FORMS = "white, power_law:alpha=-0.5, a JSON file, or models:/NAME@best."
+NAMED_SETS = "mnist-5k, mnist, fashion-mnist, cifar10, quickdraw, wikiart, celeba"
+
+Dataset = Annotated[
+    str, Option(metavar="NAME|PATH", help=f"{NAMED_SETS}, hf:OWNER/NAME, or your own images.")
+]
+Preset = Annotated[
+    str | None, Option(metavar="NAME", help="quick (default on a CPU), standard (GPU) or paper.")
+]
+Recipe = Annotated[str | None, Option(metavar="NAME", help="How the model is trained: ddpm.")]
+Seed = Annotated[int | None, Option(metavar="N", help="Seeds everything but the data's split. Default: 0.")]
+Set = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, as in train.steps=800.")
+]
+SettingsFile = Annotated[
+    Path | None, Option("--settings", metavar="FILE", help="Settings as YAML. --set wins.")
+]
+Home = Annotated[
+    Path | None, Option(metavar="DIR", help="Where the record is kept. Default: ./freqdiff-runs.")
+]
+Name = Annotated[
+    str | None, Option("--name", metavar="NAME", help="Names the record. Default: from the settings.")
+]
+DataDir = Annotated[
+    Path | None, Option(metavar="DIR", help="A local copy of the data or weights: see fetch.")
+]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and stop.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout, and all else on stderr.")]
+
+
+def typed_settings(context: Context) -> dict[str, Any]:
+    from freqdiff.settings.presets import parse_assignments, read_settings_file
+
+    file = context.params.get("settings_file")
+    from_file = read_settings_file(Path(file).expanduser()) if file else {}
+    return from_file | parse_assignments(context.params.get("assignments") or [])
+
+
+def job_options(context: Context) -> "Options":
+    """The shared flags, as the keywords of the Python functions."""
+    flag = context.params.get
+    return {
+        "preset": flag("preset"),
+        "recipe": flag("recipe"),
+        "seed": flag("seed"),
+        "settings": typed_settings(context),
+        "home": flag("home"),
+        "name": flag("name"),
+        "data_dir": flag("data_dir"),
+    }

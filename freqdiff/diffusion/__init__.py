@@ -1,0 +1,1 @@
+"""The diffusion maths: schedule, denoiser, training recipe and samplers."""

@@ -1,0 +1,45 @@
+"""Samplers for x = x_0 + σ(f, t)·z, written on Fourier coefficients, where shaped noise is diagonal.
+
+`levels[i]` holds σ(f) at step i. `denoise(x, i)` gives the coefficients of x̂_0, and `noise()` those of
+fresh white noise. Every sampler calls `denoise` once a level and returns its last answer.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+Denoise = Callable[[Tensor, int], Tensor]
+Noise = Callable[[], Tensor]
+
+
+def ddpm(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
+    """Ancestral sampling at any stride. Eq. 2 adds white noise; the posterior's is shaped like the rest."""
+    for i in range(len(levels) - 1):
+        kept = (levels[i + 1] / levels[i]) ** 2
+        x = _towards(denoise(x, i), x, kept) + levels[i + 1] * (1 - kept).sqrt() * noise()
+    return denoise(x, len(levels) - 1)
+
+
+def ddim(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
+    """Song et al. (2021), with η = 0."""
+    for i in range(len(levels) - 1):
+        x = _towards(denoise(x, i), x, levels[i + 1] / levels[i])
+    return denoise(x, len(levels) - 1)
+
+
+def dpm_solver(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
+    """DPM-Solver++ 2M (Lu et al., 2022): DDIM towards x̂_0 extrapolated to the middle of the step."""
+    step_sizes = (levels[:-1] / levels[1:]).log()
+    previous = clean = denoise(x, 0)
+    for i in range(len(levels) - 1):
+        target = clean + step_sizes[i] / (2 * step_sizes[i - 1]) * (clean - previous) if i else clean
+        x = _towards(target, x, levels[i + 1] / levels[i])
+        previous, clean = clean, denoise(x, i + 1)
+    return clean
+
+
+def _towards(clean: Tensor, x: Tensor, kept: Tensor) -> Tensor:
+    return clean + kept * (x - clean)
+
+
+SAMPLERS = {sampler.__name__: sampler for sampler in (ddpm, ddim, dpm_solver)}

@@ -1,0 +1,34 @@
+"""No process that freqdiff starts outlives it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+@contextmanager
+def ending_new_children(first: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """On leaving, call `first`, then kill whatever descends from a child that the block started."""
+    earlier = set(psutil.Process().children())
+    try:
+        yield
+    finally:
+        # Listed beforehand: once a parent has gone, its children are no longer ours to find.
+        started = [child for child in psutil.Process().children() if child not in earlier]
+        family = _with_descendants(started)
+        try:
+            first()
+        finally:
+            family = _with_descendants(family)
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(started, timeout=10)
+
+
+def _with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
+    family = list(processes)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
+    return list(dict.fromkeys(family))

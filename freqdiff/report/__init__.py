@@ -1,0 +1,1 @@
+"""What a search found, as sentences, plots and one report."""

@@ -1,0 +1,1 @@
+"""Where trials run: this machine, Ray, and the two launchers."""

@@ -1,0 +1,97 @@
+"""The driver's side of a Tune experiment: hand out runs, and see each one to its end."""
+
+import pickle
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ray import tune
+from ray.tune.search import Searcher
+from ray.util.queue import Queue
+
+from freqdiff.errors import FreqdiffError
+from freqdiff.runtime.worker import Crash
+from freqdiff.training.run import Report, Run
+
+ATTEMPTS = 3  # for a run whose worker keeps being killed
+FAILURES_TO_GIVE_UP = 4  # in a row
+
+
+class Feed(Searcher):
+    """Asks `runs` for the next one only when a slot is free, so that it can use the latest results."""
+
+    def __init__(self, runs: Iterator[Run], listen: Callable[[Report], None], mailbox: Queue) -> None:
+        super().__init__()
+        self.runs, self.listen, self.mailbox = runs, listen, mailbox
+        self.again: deque[Run] = deque()
+        self.active: dict[str, Run] = {}
+        self.losses: Counter[str] = Counter()
+        self.failures_in_a_row = 0
+        self.out_of_gpu_memory = False
+
+    def suggest(self, trial_id: str) -> dict[str, Run] | str | None:
+        run = None
+        if not self.out_of_gpu_memory:
+            run = self.again.popleft() if self.again else next(self.runs, None)
+        if run is None:
+            return None if self.active else Searcher.FINISHED  # an active run may yet need another attempt
+        self.active[trial_id] = run = replace(run, state="running", error="")
+        self.listen(Report(run))
+        return {"run": run}
+
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        self.collect_progress()
+        run, ending = self.active.pop(trial_id), result["ending"]
+        if not isinstance(ending, Crash):
+            self.failures_in_a_row = 0
+            self.listen(ending)
+        elif ending.cause == "gpu_memory":
+            self.out_of_gpu_memory = True
+            self.again.append(run)
+        elif ending.cause == "disk":
+            raise FreqdiffError(f"the disk is full ({ending.message}): free some space and run this again.")
+        else:
+            self._fail(run, ending.message)
+
+    def on_trial_complete(
+        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
+    ) -> None:
+        if run := self.active.pop(trial_id, None):  # it gave no result, so its process died
+            self.losses[run.name] += 1
+            if self.losses[run.name] < ATTEMPTS:
+                self.again.append(run)
+            else:
+                self._fail(run, f"its worker died {ATTEMPTS} times; if memory ran out, lower run.parallel")
+
+    def collect_progress(self) -> None:
+        waiting = self.mailbox.qsize()
+        for message in self.mailbox.get_nowait_batch(waiting) if waiting else []:
+            report = pickle.loads(message)
+            for trial_id, run in self.active.items():
+                if run.name == report.run.name:
+                    self.active[trial_id] = report.run
+                    self.listen(report)
+
+    def _fail(self, run: Run, cause: str) -> None:
+        self.listen(Report(replace(run, state="failed", error=cause)))
+        self.failures_in_a_row += 1
+        if self.failures_in_a_row >= FAILURES_TO_GIVE_UP:
+            raise FreqdiffError(f"{FAILURES_TO_GIVE_UP} runs in a row failed, the last with {cause}")
+
+    def save(self, checkpoint_path: str) -> None:
+        """Tune's snapshots are never restored: the ledger is the record."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Searcher, ()  # Tune pickles its whole configuration as it starts
+
+
+class Ticker(tune.Callback):
+    def __init__(self, tick: Callable[[], None]) -> None:
+        self.tick = tick
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self.tick()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()

@@ -1,0 +1,116 @@
+"""A private Ray for one command: on loopback, silent, and gone afterwards."""
+
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from freqdiff.processes import ending_new_children
+from freqdiff.runtime.placement import Placement
+
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is 127.0.0.1
+    "RAY_AUTH_MODE": "token",  # loopback is shared with every user of the machine
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "HF_HUB_OFFLINE": "1",  # workers get all they need through the object store
+}
+_TOKEN = secrets.token_hex(32)  # Ray reads it once a process
+
+
+@contextmanager
+def local_ray(placement: Placement, launcher: str, folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder. Ray's logs end up under `folder`."""
+    environment = PRIVATE | {"RAY_AUTH_TOKEN": _TOKEN, "OMP_NUM_THREADS": str(placement.threads)}
+    # Not under the home or TMPDIR: a socket's whole path must fit in 107 bytes.
+    scratch_root = os.environ.get("RAY_TMPDIR", "/tmp")
+    with (
+        patch.dict(os.environ, environment),
+        tempfile.TemporaryDirectory(
+            prefix="freqdiff-", dir=scratch_root, ignore_cleanup_errors=True
+        ) as scratch,
+    ):
+        import ray
+
+        try:
+            with (
+                patch(
+                    "ray._private.ray_constants.ENABLE_RAY_CLUSTER", False
+                ),  # in case Ray was imported before
+                _logging_to(folder / "ray.log"),
+                ending_new_children(first=ray.shutdown),
+            ):
+                with _no_cloud_probe(Path(scratch)), _keeping_sigterm():
+                    ray.init(
+                        address="local",
+                        # Under Train each trial also has a Tune function, which holds a sliver of a CPU.
+                        num_cpus=placement.cores + (launcher == "train"),
+                        num_gpus=placement.gpus,
+                        # Without the dashboard, Train cannot free the resources of a trial that was killed.
+                        include_dashboard=launcher == "train",
+                        configure_logging=False,
+                        log_to_driver=False,
+                        _temp_dir=scratch,
+                    )
+                yield Path(scratch)
+        finally:
+            _keep_worker_logs(Path(scratch), folder / "ray.log")
+
+
+@contextmanager
+def _no_cloud_probe(scratch: Path) -> Iterator[None]:
+    """Ray's dashboard process asks the cloud metadata addresses where it is, even with usage stats off,
+    unless its home holds a cluster file. So that one process gets a home that does."""
+    from ray._private import services
+
+    (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    start = services.start_ray_process
+
+    def start_with_home(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
+        if process_type == "dashboard":
+            home = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase()}
+            options["env_updates"] = (options.get("env_updates") or {}) | home
+        return start(command, process_type, *arguments, **options)
+
+    with patch.object(services, "start_ray_process", start_with_home):
+        yield
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """`ray.init` installs a handler of its own."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    try:
+        with patch.object(logging.getLogger("ray"), "handlers", [handler]):
+            yield
+    finally:
+        handler.close()
+
+
+def _keep_worker_logs(scratch: Path, log: Path) -> None:
+    with log.open("ab") as kept:
+        for path in sorted(scratch.glob("session_latest/logs/*.err")):
+            kept.write(f"--- {path.name}\n".encode())
+            with path.open("rb") as source:
+                shutil.copyfileobj(source, kept)

@@ -1,0 +1,1 @@
+"""Every setting, the presets, and how what users type is laid over them."""

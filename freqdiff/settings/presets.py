@@ -1,0 +1,82 @@
+"""Presets, and the order in which settings override them: preset, then file, then `--set` and flags."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from freqdiff.errors import InputError, unknown
+from freqdiff.schema import parse_yaml, read_yaml
+from freqdiff.settings.sections import Settings
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {
+        "launcher": "inline",
+        "data": {"limit": 6000},
+        "network": {"widths": [16, 16, 32, 32], "layers": 1, "attention": 0, "groups": 1, "unshuffle": 2},
+        "train": {"steps": 400, "batch": 32, "optimizer": "muon", "lr": 6e-3, "cooldown": 0.5, "ema": 0.9},
+        "eval": {"input_size": 75, "samples": 500, "references": 1000, "steps": 16},
+        "search": {"trials": 8},
+        "confirm": {"seeds": 3, "control_trials": 0},
+        "run": {"checkpoint_seconds": 15},
+    },
+    "standard": {},
+    "paper": {
+        "train": {"steps": 100_000, "lr": 2e-4, "warmup": 0.01, "ema": 0.9999},
+        "eval": {"sampler": "ddim", "steps": 250},
+        "search": {"trials": 27},
+        "run": {"evaluations": 4},
+    },
+}
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested values under dotted keys, as `--set` writes them."""
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`key=value` texts, each value read as YAML."""
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not text.strip():
+            raise InputError(f"--set {assignment}: write KEY=VALUE, as in --set train.steps=800.")
+        values[key.strip()] = parse_yaml(text, f"--set {assignment}")
+    return values
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    values = read_yaml(path)
+    if not isinstance(values, Mapping):
+        raise InputError(f"{path} should hold settings, one a line, as in `train.steps: 800`.")
+    return flatten(values)
+
+
+def preset_settings(preset: str) -> Settings:
+    if preset not in PRESETS:
+        raise unknown("preset", preset, PRESETS)
+    return Settings.model_validate(PRESETS[preset])
+
+
+def override(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """`settings` with `changes`, which may be nested or dotted."""
+    values = settings.model_dump()
+    known = flatten(values)
+    for key, value in flatten(changes).items():
+        if key in values and key not in known and value is None:
+            continue  # a section of a file whose lines are all commented out
+        if key not in known:
+            # `steps=800` means some section's steps, which no spelling distance would find.
+            same_ending = [name for name in known if name.endswith(f".{key}")]
+            raise unknown("setting", key, same_ending or known)
+        if isinstance(value, bool) and not isinstance(known[key], bool):
+            raise InputError(f"bad setting: {key} is not a switch, so it cannot be {str(value).lower()}.")
+        section, _, name = key.rpartition(".")
+        (values[section] if section else values)[name] = value
+    return Settings.checked(values, "bad setting")

@@ -1,0 +1,110 @@
+"""The settings, by section. The defaults here are the `standard` preset's."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from freqdiff.data.settings import DataSettings
+from freqdiff.metrics.weights import input_size
+from freqdiff.schema import Section
+
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+MOST_SAMPLER_STEPS = 1000  # one for each timestep
+
+
+class NetworkSettings(Section):
+    widths: tuple[Count, ...] = Field((32, 64, 128, 256), min_length=1, max_length=8)
+    layers: Count = 2
+    attention: int = Field(3, ge=0)
+    groups: Count = 32
+    unshuffle: Count = 1
+
+    @model_validator(mode="after")
+    def _widths_divide(self) -> Self:
+        if any(width % self.groups for width in self.widths):
+            raise ValueError(f"groups ({self.groups}) must divide each of widths {list(self.widths)}.")
+        if any(width % 8 for width in self.widths):
+            raise ValueError(f"each of widths {list(self.widths)} must be a multiple of 8.")
+        return self
+
+
+class TrainSettings(Section):
+    steps: Count = 10_000
+    batch: Count = 128
+    optimizer: Literal["adam", "muon"] = "adam"
+    lr: float = Field(5e-4, gt=0)
+    warmup: Share = 0.05
+    cooldown: float = Field(0.0, ge=0, le=1)
+    ema: Share = 0.999
+
+
+class EvalSettings(Section):
+    objective: Literal["fid", "kid"] = "fid"
+    extractor: str = "inception"
+    input_size: Count | None = None
+    samples: int = Field(10_000, ge=8)
+    references: int = Field(10_000, ge=8)
+    sampler: Literal["ddpm", "ddim", "dpm_solver"] = "dpm_solver"
+    steps: int = Field(20, ge=2, le=MOST_SAMPLER_STEPS)
+
+    @model_validator(mode="after")
+    def _extractor_takes_the_size(self) -> Self:
+        input_size(self.extractor, self.input_size)
+        return self
+
+    @property
+    def input_px(self) -> int:
+        return input_size(self.extractor, self.input_size)
+
+    @property
+    def confirmation_steps(self) -> int:
+        return min(2 * self.steps, MOST_SAMPLER_STEPS)
+
+
+class SearchSettings(Section):
+    trials: int = Field(24, ge=2)
+
+
+class ConfirmSettings(Section):
+    seeds: int = Field(5, ge=0)
+    control_trials: int = Field(4, ge=0)
+
+    @model_validator(mode="after")
+    def _spread_can_be_measured(self) -> Self:
+        if self.seeds == 1:
+            raise ValueError(
+                "one seed shows no spread: set seeds to 2 or more, or to 0 to skip confirmation."
+            )
+        return self
+
+
+class RunSettings(Section):
+    """How the work is carried out. None of these starts a new search."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    cores: Count | None = None
+    parallel: Count | None = None
+    trials_per_gpu: Count = 3
+    compile: bool = True
+    evaluations: Count = 2
+    checkpoint_seconds: float = Field(60, ge=0)
+
+
+class Settings(Section):
+    recipe: Literal["ddpm"] = "ddpm"
+    seed: int = Field(0, ge=0)
+    launcher: Literal["train", "inline"] = "train"
+    data: DataSettings = Field(default_factory=DataSettings)
+    network: NetworkSettings = Field(default_factory=NetworkSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    search: SearchSettings = Field(default_factory=SearchSettings)
+    confirm: ConfirmSettings = Field(default_factory=ConfirmSettings)
+    run: RunSettings = Field(default_factory=RunSettings)
+
+    def scored(self) -> dict[str, Any]:
+        """The settings that move a score. The `data` section counts through the images it prepares."""
+        values = self.model_dump(mode="json", include={"recipe", "network", "train", "eval"})
+        values["eval"]["input_size"] = self.eval.input_px
+        return values

@@ -1,0 +1,1 @@
+"""The record: the ledger that resuming reads, and its mirror in MLflow."""

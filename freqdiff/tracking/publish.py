@@ -1,0 +1,146 @@
+"""Findings in MLflow: the parent run's report, and the best operators in the registry."""
+
+import json
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from freqdiff.files import digest
+from freqdiff.noise.forms import OPERATOR_FILE, parse_operator, write_operator
+from freqdiff.report import words
+from freqdiff.report.findings import WHITE, Findings
+from freqdiff.report.page import OVERVIEW_FILE, VERDICT_FILE, verdict_json
+from freqdiff.report.plots import weights_png
+from freqdiff.tracking.mirror import Mirror
+from freqdiff.tracking.registry import BEST, CANDIDATE, find_model
+from freqdiff.tracking.store import Store
+
+PUBLISHED_TAG, ORIGIN_TAG = "freqdiff.published", "freqdiff.origin"
+
+
+@dataclass(frozen=True)
+class Standing:
+    best: str
+    must_meet_best: bool = False  # the candidate beat white noise, but has not yet met this holder
+
+
+def edition(findings: Findings) -> str:
+    """Changes whenever the findings do."""
+    trials = [(run.name, run.state) for run in findings.trials]
+    return digest(findings.candidate, trials, verdict_json(findings))
+
+
+def publish_report(mirror: Mirror, findings: Findings, report: Path) -> None:
+    if mirror.parent_tags.get(PUBLISHED_TAG) == edition(findings):
+        return
+    mirror.client.log_artifacts(mirror.parent_id, str(report))
+    points, tags = {}, {PUBLISHED_TAG: edition(findings)}
+    if findings.trials:
+        tags |= {"candidate": findings.candidate, "verdict": findings.verdict}
+        for spec, title in (findings.candidate, "candidate"), (WHITE, "white"):
+            if (mean := _test_mean(findings, spec)) is not None:
+                points[f"{title}_test_{findings.metric}", len(mirror.ledger.looks)] = mean
+    pictures = _picture(mirror.parent_id, OVERVIEW_FILE)
+    tags["mlflow.note.content"] = f"{_verdict_text(findings)}\n\n{pictures}"
+    mirror.log(mirror.parent_id, points, tags=tags)
+
+
+class Registration:
+    """Enters a search's candidate in its protocol's registered model."""
+
+    def __init__(self, findings: Findings, store: Store) -> None:
+        self.findings, self.store, self.name = findings, store, findings.protocol.name
+
+    def settle(self, mirror: Mirror) -> Standing:
+        self.mirror, self.client = mirror, mirror.client
+        with self.store.lock():
+            holder = self._holder()
+            findings, best = self.findings, holder.tags["operator"]
+            version = self._existing(self._origin(findings.candidate))
+            if version and "settled" in version.tags:
+                return Standing(best)
+            duel = findings.duel_with(best)
+            if findings.verdict == "better" and duel is None and best != findings.candidate:
+                return Standing(best, must_meet_best=True)
+            version = version or self._create(findings.candidate)
+            self.client.set_registered_model_alias(self.name, CANDIDATE, version.version)
+            if findings.verdict == "better" and (duel is None or duel.verdict == "better"):
+                holder = version
+                self.client.set_registered_model_alias(self.name, BEST, version.version)
+            self._describe_model(holder)
+            self.client.set_model_version_tag(self.name, version.version, "settled", "yes")
+            return Standing(holder.tags["operator"])
+
+    def _holder(self) -> Any:
+        model = find_model(self.client, self.name)
+        if model is None:
+            model = self.client.create_registered_model(
+                self.name, {"dataset": self.findings.protocol.dataset.name}
+            )
+        if BEST not in model.aliases:
+            white = self._existing(self._origin(WHITE)) or self._create(WHITE)
+            self.client.set_registered_model_alias(self.name, BEST, white.version)
+        return self.client.get_model_version_by_alias(self.name, BEST)
+
+    def _origin(self, spec: str) -> str:
+        seeds = self.findings.duels[0].seeds if self.findings.duels else 0
+        return digest(self.mirror.ledger.id, spec, seeds)[:16]
+
+    def _existing(self, origin: str) -> Any:
+        found = self.client.search_model_versions(f"tags.`{ORIGIN_TAG}` = '{origin}'")
+        return found[0] if found else None
+
+    def _create(self, spec: str) -> Any:
+        findings, run_id = self.findings, self.mirror.parent_id
+        folder = f"operators/{self._origin(spec)}"
+        with tempfile.TemporaryDirectory() as scratch:
+            write_operator(parse_operator(spec), Path(scratch, OPERATOR_FILE))
+            files = {OPERATOR_FILE: Path(scratch, OPERATOR_FILE).read_bytes()}
+        files[VERDICT_FILE] = json.dumps(verdict_json(findings), indent=1).encode()
+        files["weights.png"] = weights_png(spec, *findings.protocol.dataset.train.shape[2:])
+        if spec in findings.samples:
+            files["samples.png"] = findings.samples[spec].read_bytes()
+        self.mirror.log_files(run_id, files, folder)
+
+        verdict = "baseline" if spec == WHITE else findings.verdict
+        tags = {"operator": spec, "verdict": verdict, "search": findings.name, ORIGIN_TAG: self._origin(spec)}
+        tags["protocol"] = json.dumps(findings.protocol.as_json())
+        if (mean := _test_mean(findings, spec)) is not None:
+            tags[f"test_{findings.metric}"] = words.figure(mean)
+        text = (
+            "The baseline: `best` stays white noise until an operator beats it."
+            if spec == WHITE
+            else _verdict_text(findings)
+        )
+        pictures = " ".join(_picture(run_id, f"{folder}/{name}") for name in files if name.endswith(".png"))
+        description = f"**{_plain(spec)}**\n\n{text}\n\n{pictures}"
+        return self.client.create_model_version(
+            self.name, f"runs:/{run_id}/{folder}", run_id, tags, description=description
+        )
+
+    def _describe_model(self, holder: Any) -> None:
+        """The model's page shows the holder, so the answer is there without opening a version."""
+        heading = f"Best operator for {_plain(self.findings.protocol.dataset.name)} at {words.budget(self.findings)}:"
+        self.client.update_registered_model(self.name, f"{heading} {holder.description}")
+        self.client.set_registered_model_tag(self.name, BEST, holder.tags["operator"])
+
+
+def _test_mean(findings: Findings, spec: str) -> float | None:
+    sides = [side for duel in findings.duels for side in (duel.challenger, duel.rival)]
+    return next((side.mean for side in sides if side.spec == spec), None)
+
+
+def _verdict_text(findings: Findings) -> str:
+    measured = [words.measurement(findings, "test")] if findings.duels else []
+    return "\n\n".join(map(_plain, words.verdict_lines(findings) + measured))
+
+
+def _picture(run_id: str, path: str) -> str:
+    return f"![{Path(path).stem}](get-artifact?run_uuid={run_id}&path={path})"
+
+
+def _plain(text: str) -> str:
+    """`text` as Markdown that shows it unchanged."""
+    return re.sub(r"[\\`*_\[\]<>&#~|$]", lambda match: f"&#{ord(match[0])};", text)

@@ -1,0 +1,78 @@
+"""The MLflow UI, on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.processes import ending_new_children
+from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, Store
+
+HOST, USUAL_PORT = "127.0.0.1", 5000
+
+
+def links(store: Store, address: str) -> dict[str, str]:
+    """The newest experiment first. Without `workflowType` the UI opens on its GenAI view."""
+    view = "?workflowType=machine_learning"
+    experiments = [found for found in store.connect().search_experiments() if found.name != "Default"]
+    runs = {f"Runs on {e.name}": f"{address}/#/experiments/{e.experiment_id}/runs{view}" for e in experiments}
+    return runs | {"Best operators": f"{address}/#/models{view}"}
+
+
+@contextmanager
+def serving(store: Store, port: int | None) -> Iterator[tuple[subprocess.Popen[bytes], dict[str, str]]]:
+    """Yield the server, once it answers, and its links."""
+    store.require_existing()
+    port = _free_port(port)
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--backend-store-uri",
+        store.uri,
+        "--no-serve-artifacts",
+    ]
+    command += [
+        "--default-artifact-root",
+        str(store.artifacts),
+        "--host",
+        HOST,
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
+    environment = os.environ | NO_OUTSIDE_REQUESTS | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    log_path = store.folder / "ui.log"
+    with ending_new_children(), log_path.open("wb") as log:
+        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+        found = links(store, f"http://{HOST}:{port}")
+        _wait_for(server, port, log_path)
+        yield server, found
+
+
+def _free_port(wanted: int | None) -> int:
+    try:
+        with socket.create_server((HOST, USUAL_PORT if wanted is None else wanted)) as probe:
+            return probe.getsockname()[1]
+    except OSError as error:
+        if wanted is None:
+            return _free_port(0)
+        raise InputError(
+            f"cannot listen on port {wanted} ({error.strerror}): choose another --port."
+        ) from None
+
+
+def _wait_for(server: subprocess.Popen[bytes], port: int, log: Path) -> None:
+    while server.poll() is None:
+        with socket.socket() as probe:
+            if probe.connect_ex((HOST, port)) == 0:
+                return
+        time.sleep(0.1)
+    raise FreqdiffError(f"the MLflow server stopped as it started: see {log}.")

@@ -1,0 +1,1 @@
+"""The one training loop, the trial around it, and the saved model."""

@@ -1,0 +1,130 @@
+"""One optimisation step, and the state that a checkpoint must hold."""
+
+import copy
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from freqdiff.data.spectrum import to_signal
+from freqdiff.diffusion import ddpm
+from freqdiff.diffusion.process import Process
+from freqdiff.noise.grid import filtered, half_plane
+from freqdiff.settings.sections import Settings, TrainSettings
+from freqdiff.training.model import Model, mixed_precision, new_network
+from freqdiff.training.muon import Muon
+from freqdiff.training.randomness import derive_seed
+
+MUON_RATE_OVER_ADAMS = 3
+
+
+class Trainer:
+    """Nothing in `step` reads a value back from the device, so a GPU never waits for Python."""
+
+    def __init__(
+        self, images: np.ndarray, process: Process, settings: Settings, seed: int, device: torch.device
+    ) -> None:
+        self.steps_done = 0
+        self.settings, self.seed, self.device = settings.train, seed, device
+        self.images = _resident(images, device)
+        self.amplitudes = half_plane(process.weights()).to(device, torch.float32)
+        self.alpha_bar = process.schedule.alpha_bar.to(device, torch.float32)
+        self.generator = torch.Generator(device)
+
+        self.network = new_network(settings, images.shape[1], device, seed)
+        self.average = Model(copy.deepcopy(self.network).requires_grad_(False).eval(), process, settings)
+        self.weights = list(self.network.parameters())
+        self.averaged_weights = list(self.average.network.parameters())
+        self.optimizers = _optimizers(self.weights, self.settings)
+        self.loss = _compiled_loss() if device.type == "cuda" and settings.run.compile else ddpm.loss
+
+    def step(self) -> Tensor:
+        """Train on one batch and return its loss, which the next step may overwrite."""
+        images, noise, t = self._draw_batch()
+        torch.compiler.cudagraph_mark_step_begin()
+        with mixed_precision(self.device):
+            loss = self.loss(self.network, images, noise, t, self.alpha_bar)
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = optimizer.defaults["lr"] * rate_factor(self.steps_done, self.settings)
+            optimizer.step()
+            optimizer.zero_grad()
+        # The average forgets fast at first, or a short run would mostly remember its random start.
+        decay = min(self.settings.ema, (1 + self.steps_done) / (10 + self.steps_done))
+        with torch.no_grad():
+            torch._foreach_lerp_(self.averaged_weights, self.weights, 1 - decay)  # type: ignore[arg-type]
+        self.steps_done += 1
+        return loss.detach()
+
+    def _draw_batch(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The operator acts here, as a tensor, so all operators share one compiled loss."""
+        generator = self.generator.manual_seed(derive_seed(self.seed, "step", self.steps_done))
+        batch, timesteps, device = self.settings.batch, len(self.alpha_bar), self.device
+        chosen = torch.randint(len(self.images), (batch,), generator=generator, device=device)
+        images = to_signal(self.images[chosen])
+        noise = filtered(torch.randn(images.shape, generator=generator, device=device), self.amplitudes)
+        # t is uniform, but one from each slice of the schedule, which steadies a small batch's gradient.
+        offsets = torch.randint(timesteps, (batch,), generator=generator, device=device)
+        return images, noise, (torch.arange(batch, device=device) * timesteps + offsets) // batch
+
+    def state(self) -> dict[str, Tensor]:
+        tensors = {"steps_done": torch.tensor(self.steps_done)}
+        tensors |= self.network.state_dict(prefix="network/")
+        tensors |= self.average.network.state_dict(prefix="average/")
+        for number, optimizer in enumerate(self.optimizers):
+            for index, values in optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer{number}/{index}/{name}": value for name, value in values.items()}
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+        self.steps_done = int(tensors["steps_done"])
+        self.network.load_state_dict(under("network/"))
+        self.average.network.load_state_dict(under("average/"))
+        for number, optimizer in enumerate(self.optimizers):
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+            for key, value in under(f"optimizer{number}/").items():
+                index, name = key.split("/")
+                weight = weights[int(index)]
+                # Fused Adam walks raw memory, so its moments must be channels last like their weights.
+                like_weight = value.shape == weight.shape
+                state[int(index)][name] = torch.empty_like(weight).copy_(value) if like_weight else value
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+
+
+def rate_factor(step: int, settings: TrainSettings) -> float:
+    """Linear warm-up, a plateau, and linear cool-down."""
+    rising = (step + 1) / max(1, settings.warmup * settings.steps)
+    falling = (settings.steps - step) / max(1, settings.cooldown * settings.steps)
+    return min(rising, 1, falling)
+
+
+def _optimizers(weights: list[nn.Parameter], settings: TrainSettings) -> list[torch.optim.Optimizer]:
+    adam = partial(torch.optim.Adam, lr=settings.lr, betas=(0.9, 0.99), fused=True)
+    if settings.optimizer == "adam":
+        return [adam(weights)]
+    matrices = Muon([w for w in weights if w.ndim > 1], MUON_RATE_OVER_ADAMS * settings.lr)
+    return [adam([w for w in weights if w.ndim == 1]), matrices]
+
+
+def _resident(images: np.ndarray, device: torch.device) -> Tensor:
+    """uint8 on the device. On a CPU this is the node's one shared copy, which we only read."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(images).to(device)
+
+
+@cache
+def _compiled_loss() -> Callable[..., Tensor]:
+    """Forward and backward as CUDA graphs. Inductor's disk cache shares the compilation between trials."""
+    torch.backends.cudnn.benchmark = True
+    return torch.compile(ddpm.loss, mode="reduce-overhead", fullgraph=True, dynamic=False)

@@ -1,0 +1,1 @@
+"""Search spaces, the study, confirmation, and the jobs built from them."""

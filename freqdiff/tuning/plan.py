@@ -1,0 +1,62 @@
+"""The plan: what a job will do, said before it does any of it."""
+
+import math
+from collections.abc import Sequence
+
+from freqdiff.metrics.statistics import TYPICAL_SEED_SPREAD, detectable_difference, error_at_look
+from freqdiff.progress import console
+from freqdiff.tuning.request import Request
+from freqdiff.tuning.space import Space
+
+Plan = dict[str, str]
+
+
+def plan(request: Request, runs_on: str, **work: str) -> Plan:
+    settings, scoring = request.settings, request.settings.eval
+    training = f"{settings.train.steps:,} steps of {settings.train.batch} images, recipe {settings.recipe}"
+    return {
+        "data": request.source.name,
+        "runs on": f"this machine: {runs_on}",
+        **work,
+        "training": f"preset {request.preset}: {training}",
+        "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {scoring.extractor} at {scoring.input_px} px",
+        "downloads": "\n".join(map(str, request.downloads())) or "none",
+        "record": "the MLflow server in MLFLOW_TRACKING_URI"
+        if request.store.is_server
+        else request.store.uri,
+    }
+
+
+def search_plan(request: Request, spaces: Sequence[Space]) -> Plan:
+    trials = f"{request.settings.search.trials}: white noise, then " + "\n".join(map(str, spaces))
+    confirm = _confirmation(request, "one candidate and white noise", 1)
+    if request.settings.confirm.seeds and (count := request.settings.confirm.control_trials):
+        confirm += f"\ncontrols: white with gain tuned, and with dc_gain tuned, in {count} trials each"
+    return plan(request, _workers(request), trials=trials, confirm=confirm)
+
+
+def comparison_plan(request: Request, challengers: Sequence[str], baseline: str) -> Plan:
+    who = f"{', '.join(challengers)} against {baseline}"
+    return plan(request, _workers(request), compare=_confirmation(request, who, len(challengers)))
+
+
+def announce(lines: Plan) -> None:
+    console.print("Plan", style="bold")
+    for topic, text in lines.items():
+        console.print(f"  {topic:<10} " + text.replace("\n", "\n" + " " * 13))
+
+
+def _workers(request: Request) -> str:
+    launcher = "each a Ray Train job" if request.settings.launcher == "train" else "in reused Ray Tune actors"
+    return f"{request.placement}, {launcher}"
+
+
+def _confirmation(request: Request, who: str, challengers: int) -> str:
+    if not (seeds := request.settings.confirm.seeds):
+        return "skipped (confirm.seeds is 0), so nothing can be called better"
+    smallest = detectable_difference(TYPICAL_SEED_SPREAD, seeds, error_at_look(1) / challengers)
+    return (
+        f"{who}, {seeds} fresh seeds each, on the test split\n"
+        f"detects a gain of {-100 * math.expm1(-smallest):.0f} % or more four times in five, "
+        f"if seeds move the score by {100 * TYPICAL_SEED_SPREAD:.0f} %"
+    )

@@ -1,0 +1,89 @@
+"""What the jobs return. `as_json` is what `--json` prints."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from freqdiff.metrics.duel import Duel
+from freqdiff.metrics.statistics import Verdict
+from freqdiff.noise.forms import parse_operator
+from freqdiff.noise.operator import Operator
+from freqdiff.report.findings import Findings
+from freqdiff.training.run import Run, State
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    number: int
+    state: State
+    operator: Operator
+    fid: float | None
+    kid: float | None
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        return cls(run.number, run.state, run.operator, run.score("fid"), run.score("kid"))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    findings: Findings = field(repr=False)
+    tracking_uri: str
+    report: Path
+
+    @property
+    def duels(self) -> list[Duel]:
+        return list(self.findings.duels)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.findings.name,
+            "duels": [duel.as_json() for duel in self.duels],
+            "real_images": dict(self.findings.floors),
+            "protocol": self.findings.protocol.as_json(),
+            "tracking_uri": self.tracking_uri,
+            "report": str(self.report),
+        }
+
+
+@dataclass(frozen=True)
+class SearchResult(Comparison):
+    model_uri: str
+    best: Operator | None  # what `model_uri` loads, or None if the tracking server could not be reached
+
+    @property
+    def operator(self) -> Operator:
+        """The candidate, which `verdict` is about."""
+        return parse_operator(self.findings.candidate)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.findings.verdict
+
+    @property
+    def trials(self) -> list[TrialResult]:
+        return [TrialResult.of(run) for run in self.findings.trials]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "operator": str(self.operator),
+            "verdict": self.verdict,
+            "best": self.best and str(self.best),
+            "model_uri": self.model_uri,
+            "trials": [vars(trial) | {"operator": str(trial.operator)} for trial in self.trials],
+            **super().as_json(),
+        }
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    fid: float
+    kid: float
+    precision: float
+    recall: float
+    spectrum_error: float
+    real_images: dict[str, float]  # the same metrics for as many real training images
+    measured: str
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(vars(self))

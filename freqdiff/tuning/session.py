@@ -1,0 +1,75 @@
+"""A job in progress: its ledger locked, MLflow following it, and Ray ready if it is needed."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from freqdiff.files import digest
+from freqdiff.progress import console
+from freqdiff.report.findings import Findings
+from freqdiff.runtime.pool import Pool
+from freqdiff.tracking.ledger import Ledger
+from freqdiff.tracking.recorder import Recorder
+from freqdiff.training.protocol import slug
+from freqdiff.training.run import Run
+from freqdiff.tuning.request import Prepared, Request
+from freqdiff.tuning.watch import watching
+
+
+@dataclass(frozen=True)
+class Session:
+    prepared: Prepared
+    ledger: Ledger
+    recorder: Recorder
+    pool: Pool
+
+    @classmethod
+    @contextmanager
+    def open(cls, request: Request, prepared: Prepared, label: str, **question: Any) -> Iterator[Self]:
+        """The same protocol, seed and question find the same ledger again; any change finds another."""
+        identity = {**prepared.protocol.as_json(), "seed": request.settings.seed, **question}
+        name = request.name or f"{slug(prepared.dataset.name)}-{label}-{digest(identity)[:8]}"
+        with (
+            Ledger.open(request.store.home / "searches" / name, identity) as ledger,
+            Recorder(request.store, ledger, prepared.protocol) as recorder,
+            Pool(request.placement, request.settings.launcher, ledger.folder) as pool,
+        ):
+            done = sum(run.settled for run in ledger.runs.values())
+            console.print(f"Found {name}, with {done} runs done." if ledger.runs else f"Starting {name}.")
+            yield cls(prepared, ledger, recorder, pool)
+
+    def execute(self, split: str, runs: Iterator[Run], count: int) -> None:
+        task = self.prepared.task(split, self.ledger.checkpoints)
+        label = "Confirming" if split == "test" else "Searching"
+        with watching(self.ledger, self.prepared.settings, label, count) as watch:
+            self.pool.run(task, runs, watch)
+
+    def samples(self, specs: Sequence[str]) -> dict[str, Path]:
+        """A grid for each operator: its first fresh seed's if it has one, and never the luckiest."""
+        found: dict[str, Path] = {}
+        for spec in specs:
+            for run in self.ledger.of_role("confirm") + self.ledger.of_role("trial"):
+                if run.spec == spec and run.state == "complete":
+                    found.setdefault(spec, self.ledger.samples(run, run.step))
+        return found
+
+    def floors(self, *splits: str) -> dict[str, float]:
+        return {
+            split: self.prepared.real_score(split)[self.prepared.settings.eval.objective] for split in splits
+        }
+
+    def publish(self, findings: Findings) -> Path:
+        """Write the report, unless these very findings have one, and put it on the parent run."""
+        from freqdiff.report.page import PAGE_FILE, write_report
+        from freqdiff.tracking.publish import edition, publish_report
+
+        folder, marker = self.ledger.folder / "report", self.ledger.folder / ".report-edition"
+        if not (
+            marker.exists() and marker.read_text() == edition(findings) and (folder / PAGE_FILE).exists()
+        ):
+            write_report(findings, list(self.ledger.runs.values()), folder)
+            marker.write_text(edition(findings))
+        self.recorder.when_caught_up(lambda mirror: publish_report(mirror, findings, folder))
+        return folder / PAGE_FILE
