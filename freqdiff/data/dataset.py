@@ -1,56 +1,98 @@
-"""Prepared images."""
+"""Prepared images: a data set in three splits, or everything at a path as one array."""
 
-import hashlib
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from filelock import FileLock
 
+from freqdiff.data import cache
+from freqdiff.data.building import build
+from freqdiff.data.contents import open_contents
 from freqdiff.data.settings import DataSettings
+from freqdiff.data.shaping import DIGIT_SIZE, Shaping
 from freqdiff.data.sources import Source, find_source
-from freqdiff.files import atomically, cache_dir
+from freqdiff.data.staging import stage
+from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.files import cache_dir, digest
+from freqdiff.progress import console
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dataset:
+    """Three disjoint, read-only uint8 (N, C, H, W) arrays, shuffled so that any prefix is a fair sample."""
+
     name: str
     fingerprint: str
+    """A hash of the pixels and the split, wherever and however the images were stored."""
+
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    shaping: Shaping = Shaping(None)  # noqa: RUF009 (it is immutable)
 
 
 def prepare(source: Source) -> Dataset:
-    images = _read(source)
-    images = images[np.random.default_rng(0).permutation(len(images))[: source.settings.limit]]
-    fingerprint = hashlib.sha256(str(images.shape).encode() + images.tobytes()).hexdigest()
-    path = cache_dir() / "images" / f"{fingerprint}.npy"
-    if not path.exists():
-        with atomically(path) as scratch:
-            np.save(scratch, images)
-    images = np.load(path, mmap_mode="r", allow_pickle=False)
-    held = min(len(images) // 5, 10_000)
-    return Dataset(source.name, fingerprint, images[2 * held :], images[:held], images[held : 2 * held], ())
+    """Map the prepared images from the cache, after downloading and preparing them if they are not there."""
+    files, file_notes = source.files()
+    shaping, folder = _shaping(source), cache_dir() / "images"
+    key = digest(cache.VERSION, source.name, source.settings.model_dump(), astuple(shaping), files)
+    if not (found := cache.load(folder, key)):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            # The lock only saves a second process the work. Every write is atomic without it.
+            with FileLock(folder / f".{key}.lock"):
+                if not cache.load(folder, key):
+                    cache.store_record(folder, key, build(source, files, shaping, folder))
+        except OSError as error:
+            raise FreqdiffError(
+                f"cannot write to {folder} ({error.strerror}): set FREQDIFF_CACHE to a folder with room."
+            ) from None
+        if not (found := cache.load(folder, key)):
+            raise FreqdiffError(f"{folder} was emptied while {source.name} was being prepared: run again.")
+    record, pixels = found
+    train, validation, test = np.split(pixels, np.cumsum(record.counts)[:-1])
+    return Dataset(
+        source.name, record.fingerprint, train, validation, test, (*file_notes, *record.notes), shaping
+    )
 
 
-def load_images(path: str | Path, size: int | tuple[int, int] | str | None = None) -> np.ndarray:
-    return _read(find_source(str(path), DataSettings.checked({"size": size}, "load_images")))
+def load_images(
+    path: str | Path,
+    size: int | tuple[int, int] | str | None = None,
+    *,
+    channels: int | None = None,
+    like: Dataset | None = None,
+) -> np.ndarray:
+    """All the images at `path` as uint8 (N, C, H, W), in sorted name order.
+
+    `like` treats them as that data set's images were treated: the same size, channels, patches and border.
+    """
+    if channels not in (None, 1, 3):
+        raise InputError(f"load_images: channels should be 1 or 3, not {channels!r}.")
+    settings = DataSettings.checked({"size": size}, "load_images")
+    source = find_source(str(path.absolute() if isinstance(path, Path) else path), settings)
+    shaping = _shaping(source)
+    if like:
+        shaping = replace(like.shaping, size=settings.size or like.train.shape[2:])
+        channels = channels or like.train.shape[1]
+    with (
+        open_contents(source.name, source.files()[0], None) as contents,
+        stage(source.name, contents, np.arange(len(contents.names)), shaping) as staged,
+    ):
+        staged.channels = channels or staged.channels
+        names = [contents.names[position] for position in staged.positions]
+        images = np.empty((len(names), staged.channels, *staged.size), np.uint8)
+        for image, row in zip(images, sorted(range(len(names)), key=names.__getitem__), strict=True):
+            image[...] = staged.pixels(row)
+    for note in contents.notes + staged.notes:
+        console.print(note)
+    return images
 
 
-def _read(source: Source) -> np.ndarray:
-    size = source.settings.size
-    if source.name == "mnist-5k":
-        digits = np.loadtxt(source.path, delimiter=",", dtype=np.uint8)[:, :-1].reshape(-1, 28, 28)
-        images = np.pad(digits, ((0, 0), (2, 2), (2, 2)))
-    else:
-        stored = np.load(source.path, allow_pickle=False)
-        images = stored if isinstance(stored, np.ndarray) else stored[stored.files[0]]
-    if images.ndim == 4 and images.shape[1] in (1, 3):
-        images = images.transpose(0, 2, 3, 1)
-    if images.shape[3:] == (1,):
-        images = images[..., 0]
-    if size:
-        images = np.stack([ImageOps.fit(Image.fromarray(image), size[::-1]) for image in images])
-    return np.ascontiguousarray(images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2))
+def _shaping(source: Source) -> Shaping:
+    settings, named = source.settings, source.named
+    size = settings.size or ((named.side, named.side) if named else None)
+    pad_digits = named is not None and named.pad_digits and size != DIGIT_SIZE
+    return Shaping(size, settings.patches if settings.crop else 0, pad_digits)

@@ -28,6 +28,9 @@ class DataSettings(Section):
     limit: int | None = Field(default=None, ge=1, strict=True)
     """The most images to use, spread over the whole set. None uses all."""
 
+    column: str | None = None
+    """The Parquet column or `.npz` array to read, where several hold images."""
+
     @field_validator("size", mode="before")
     @classmethod
     def _as_height_and_width(cls, size: Any) -> Size | None:

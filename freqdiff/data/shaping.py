@@ -1,0 +1,158 @@
+"""One stored image, turned upright and resized or cut into patches."""
+
+import zlib
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from freqdiff.data.decode import Picture, decode, turned
+from freqdiff.data.entries import File
+from freqdiff.data.levels import Depth, depth_of
+from freqdiff.data.limits import check_pixels
+from freqdiff.data.settings import Size
+from freqdiff.data.shelf import Stored, Unreadable
+from freqdiff.data.splits import spread
+
+DEFAULT_SIDE = 64
+DIGIT_SIZE = (28, 28)
+
+_DIGIT_BORDER = 2
+_VALUES_PER_HOT_PIXEL = 50_000
+_MOST_CROPPED_AWAY = 256  # how many times the area that is kept
+
+
+@dataclass(frozen=True)
+class Shaping:
+    size: Size | None
+    """None keeps the size of images up to DEFAULT_SIDE, and resizes larger ones to that."""
+
+    patches: int = 0
+    """The most patches to cut at native resolution. 0 resizes the whole image."""
+
+    pad_digits: bool = False
+    """Give 28 px images a black border that makes them 32 px."""
+
+    def size_for(self, native: Size) -> Size:
+        return self.size or (native if max(native) <= DEFAULT_SIDE else (DEFAULT_SIDE, DEFAULT_SIDE))
+
+    def scaled(self, native: Size) -> Size:
+        """The smallest size of the same shape that covers the target, rounded as torchvision does."""
+        if self.patches:
+            return native
+        (height, width), (rows, columns) = self.size_for(native), native
+        return max(height, width * rows // columns), max(width, height * columns // rows)
+
+
+class Shaped(NamedTuple):
+    patches: np.ndarray
+    """(K, H, W, C). A second or fourth channel is opacity."""
+
+    depth: Depth
+    low: float
+    high: float
+    is_grey: bool
+
+
+def shape(stored: Stored, shaping: Shaping) -> Shaped:
+    with ExitStack() as stack:
+        picture = _picture(stored, shaping, stack)
+        if shaping.pad_digits and picture.size == DIGIT_SIZE:
+            picture = _padded(picture)
+        native = turned(picture.size, picture.orientation)
+        size, scaled = shaping.size_for(native), shaping.scaled(native)
+        if not shaping.patches and scaled[0] * scaled[1] > _MOST_CROPPED_AWAY * size[0] * size[1]:
+            raise Unreadable(f"a sliver of {native[0]}x{native[1]} pixels")
+        pixels = _upright(_resized(picture, turned(scaled, picture.orientation)), picture.orientation)
+        patches = _patches(pixels, size, shaping.patches) if shaping.patches else _centre(pixels, size)[None]
+        return _measured(np.array(patches), picture)
+
+
+def _picture(stored: Stored, shaping: Shaping, stack: ExitStack) -> Picture:
+    if isinstance(stored, Unreadable):
+        raise stored
+    if isinstance(stored, np.ndarray):
+        check_pixels(*stored.shape[:2])
+        return Picture(stored * np.uint8(255) if stored.dtype == bool else stored, stored.shape[:2])
+    if isinstance(stored, File):
+        try:
+            with stored.open() as file:
+                stored = file.read()
+        except OSError as error:
+            raise Unreadable(str(error.strerror).lower()) from None
+    return decode(stored, shaping.scaled, stack)
+
+
+def _padded(picture: Picture) -> Picture:
+    border = ((_DIGIT_BORDER,), (_DIGIT_BORDER,), (0,))
+    pixels = np.atleast_3d(np.asarray(picture.pixels))
+    # The darkest value rather than 0, which is mid-grey in floats from -1 to 1.
+    pixels = np.pad(pixels, border, constant_values=-1 if pixels.min() < -0.5 else 0)
+    opacity = None if picture.opacity is None else np.pad(picture.opacity, border, constant_values=1)
+    return Picture(pixels, pixels.shape[:2], picture.orientation, opacity=opacity)
+
+
+def _resized(picture: Picture, size: Size) -> np.ndarray:
+    def resize(image: Image.Image) -> np.ndarray:
+        # Pillow widens the filter as it shrinks, so this is antialiased, and bilinear never overshoots.
+        return np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, picture.box))
+
+    pixels = picture.pixels
+    if isinstance(pixels, Image.Image):
+        return np.atleast_3d(np.asarray(pixels) if size == picture.size else resize(pixels))
+    if picture.opacity is not None:
+        pixels = np.concatenate([pixels, picture.opacity], axis=2, dtype=np.float32)
+    if size == picture.size:
+        return pixels
+    dtype = np.uint8 if pixels.dtype == np.uint8 else np.float32
+    return np.dstack([resize(Image.fromarray(plane.astype(dtype))) for plane in np.moveaxis(pixels, 2, 0)])
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def _centre(pixels: np.ndarray, size: Size) -> np.ndarray:
+    top, left = (round((have - want) / 2) for have, want in zip(pixels.shape, size, strict=False))
+    return pixels[top : top + size[0], left : left + size[1]]
+
+
+def _patches(pixels: np.ndarray, size: Size, most: int) -> np.ndarray:
+    """Tiles that do not overlap, spread over the image. Its pixels seed the choice, so copies agree."""
+    height, width = size
+    rows, columns = pixels.shape[0] // height, pixels.shape[1] // width
+    if not rows * columns:
+        raise Unreadable(f"smaller than a patch of {height}x{width}; lower data.size")
+    grid = _centre(pixels, (rows * height, columns * width))
+    chosen = spread(rows * columns, most, seed=zlib.crc32(grid[::height, ::width, 0].tobytes()))
+    corners = zip(chosen // columns * height, chosen % columns * width, strict=True)
+    return np.stack([grid[top : top + height, left : left + width] for top, left in corners])
+
+
+def _measured(patches: np.ndarray, picture: Picture) -> Shaped:
+    colour = patches if picture.opacity is None else patches[..., :-1]
+    if isinstance(picture.pixels, Image.Image) or picture.pixels.dtype == np.uint8:
+        return Shaped(
+            patches, "8-bit", 0, 255, _is_grey(colour, slack=1)
+        )  # lossy formats round channels apart
+    depth = depth_of(picture.pixels.dtype)
+    low = picture.pixels.min()
+    high = picture.pixels.max() if depth == "float" else max(_peak(picture.pixels), colour.max())
+    return Shaped(patches.astype(np.float32), depth, float(low), float(high), _is_grey(colour, slack=0))
+
+
+def _peak(pixels: np.ndarray) -> float:
+    """The brightest value but for a sensor's hot pixels, which would darken the whole set."""
+    rank = pixels.size - 1 - pixels.size // _VALUES_PER_HOT_PIXEL
+    return float(np.partition(pixels, rank, axis=None)[rank])
+
+
+def _is_grey(colour: np.ndarray, slack: int) -> bool:
+    if colour.shape[-1] == 1:
+        return True
+    red, green, blue = np.moveaxis(colour, -1, 0).astype(np.float32)
+    return bool(np.abs(red - green).max() <= slack and np.abs(blue - green).max() <= slack)

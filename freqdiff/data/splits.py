@@ -1,0 +1,142 @@
+"""Which images train, validate and test. Hashes of the pixels shuffle them, so names play no part."""
+
+import hashlib
+import os
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from freqdiff.errors import InputError
+
+SPLITS = TRAIN, VALIDATION, TEST = "train", "validation", "test"
+MOST_HELD_OUT = 10_000
+
+_SPLIT_WORD = re.compile(
+    r"(?<![A-Za-z])(?i:(?P<train>training|train|data_batch)|(?P<validation>validation|valid|val)"
+    r"|(?P<test>testing|test|t10k))(?![a-z])"
+)
+
+
+class Row(NamedTuple):
+    """An image or a patch, as far as splitting cares."""
+
+    digest: bytes
+    given: str
+    """The split it came in. Images that came in none count as training images."""
+
+    group: Hashable
+    """The rows of one group stay together."""
+
+
+def split_named(path: str) -> str | None:
+    """The split that the outermost part of `path` names: `val/`, `x_train`, `test-00000-of-00001.parquet`."""
+    for part in path.split("/"):
+        if len(named := {match.lastgroup for match in _SPLIT_WORD.finditer(part)}) == 1:
+            return named.pop()
+    return None
+
+
+def without_split(name: str) -> str:
+    return _SPLIT_WORD.sub("", name).strip("_- ")
+
+
+def check_one_set(tables: Iterable[str]) -> None:
+    """Refuse to mix MNIST with Fashion-MNIST, or two configurations of a hub repository."""
+    folders = defaultdict(set)
+    for folder, name in map(posixpath.split, tables):
+        if split := split_named(name):
+            folders[split].add(folder or ".")
+    for split, found in folders.items():
+        if len(found) > 1:
+            raise InputError(
+                f"found several data sets, with {split} files in {' and '.join(sorted(found))}: "
+                "add one of these folders to --dataset."
+            )
+
+
+def given_splits(names: Sequence[str]) -> list[str]:
+    """The split that each image came in."""
+    folders = [name.rpartition("/")[0] for name in names]
+    sizes = Counter(folders)
+    shared = os.path.commonprefix([f"{folder}/" for folder in sizes]).rfind("/") + 1  # noqa: RUF071
+    named = {folder: split_named(folder[shared:]) for folder in sizes}
+    # Classes can be called `train` and `test tube`. Real splits hold most of the images.
+    in_splits = sum(size for folder, size in sizes.items() if named[folder])
+    if TRAIN not in named.values() or 2 * in_splits <= len(names):
+        return [TRAIN] * len(names)
+    return [named[folder] or TRAIN for folder in folders]
+
+
+def spread(count: int, most: int, seed: int = 0) -> np.ndarray:
+    """Up to `most` of `count` positions, one from each equal stretch. A stride could alias with the data."""
+    if most >= count:
+        return np.arange(count)
+    edges = np.arange(most + 1) * count // max(most, 1)
+    return np.random.RandomState(seed).randint(edges[:-1], edges[1:])  # a stream that NumPy never changes
+
+
+def quotas(sizes: Mapping[str, int], limit: int | None) -> dict[str, int]:
+    """How many images each given split supplies. Held-out splits get a fifth of the limit."""
+    if limit is None or limit >= sum(sizes.values()):
+        return dict(sizes)
+    taken = {split: min(size, limit // 5, MOST_HELD_OUT) * (split != TRAIN) for split, size in sizes.items()}
+    for split in SPLITS:
+        if split in sizes:
+            taken[split] = min(sizes[split], taken[split] + limit - sum(taken.values()))
+    return taken
+
+
+def choose(given: Sequence[str], in_name_order: np.ndarray, limit: int | None) -> np.ndarray:
+    """The positions of the images to use."""
+    ordered = np.array(given)[in_name_order]
+    members = {split: in_name_order[ordered == split] for split in set(given)}
+    taken = quotas({split: len(positions) for split, positions in members.items()}, limit)
+    return np.concatenate([members[split][spread(len(members[split]), taken[split])] for split in members])
+
+
+def split_rows(rows: Sequence[Row]) -> dict[str, list[int]]:
+    """Each split's row numbers, shuffled. Pixels that would be in two splits stay in the later one."""
+    members = {split: [number for number, row in enumerate(rows) if row.given == split] for split in SPLITS}
+    members |= _carved(rows, members[TRAIN], [split for split in (VALIDATION, TEST) if not members[split]])
+    taken: set[bytes] = set()
+    for split in reversed(SPLITS):
+        members[split] = _shuffled(
+            rows, [number for number in members[split] if rows[number].digest not in taken]
+        )
+        taken.update(rows[number].digest for number in members[split])
+    return members
+
+
+def _carved(rows: Sequence[Row], pool: Sequence[int], missing: Sequence[str]) -> dict[str, list[int]]:
+    """Deal whole groups to the missing splits until each has a third as many rows as are left to train on."""
+    groups = defaultdict(list)
+    for number in pool:
+        groups[rows[number].group].append(number)
+    quota = min(len(pool) // (3 + len(missing)), MOST_HELD_OUT)
+    carved: dict[str, list[int]] = {split: [] for split in (TRAIN, *missing)}
+    for group in sorted(
+        groups.values(), key=lambda group: _hash(min(rows[number].digest for number in group))
+    ):
+        split = min(missing, key=lambda split: len(carved[split]), default=TRAIN)
+        room = quota - len(carved[split]) if carved[split] else 2 * quota  # rather too full than empty
+        carved[split if len(group) <= room else TRAIN] += group
+    return carved
+
+
+def _shuffled(rows: Sequence[Row], numbers: Sequence[int]) -> list[int]:
+    copies: Counter[bytes] = Counter()
+
+    def place(number: int) -> bytes:
+        digest = rows[number].digest
+        copies[digest] += 1  # copies are shuffled apart, or a prefix would not be a fair sample
+        return _hash(digest + copies[digest].to_bytes(8))
+
+    return sorted(numbers, key=place)
+
+
+def _hash(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
