@@ -1,9 +1,15 @@
-"""No process that freqdiff starts outlives it."""
+"""The processes that freqdiff owns: quick to start, and gone when it ends."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
+
+
+def collect_garbage_rarely() -> None:
+    """At Python's usual pace, collection takes a quarter of the time of importing torch and its kin."""
+    gc.set_threshold(100_000)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import typer
 
 from freqdiff.cli.commands import app
 from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.processes import collect_garbage_rarely
 from freqdiff.progress import console
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -21,6 +22,7 @@ class Interrupted(BaseException):
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    collect_garbage_rarely()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, _interrupt)
     warnings.showwarning = lambda message, *_, **__: console.print(f"note: {message}")
@@ -32,7 +34,7 @@ def run(arguments: Sequence[str]) -> int:
     try:
         return app(arguments, prog_name="freqdiff", standalone_mode=False) or 0
     except Interrupted:
-        console.print("Interrupted. Nothing that finished is lost: the same command carries on.")
+        console.print("Interrupted.")
         return INTERRUPTED
     except typer.TyperException as error:
         return _fail(f"{error.format_message()} See --help.", BAD_INPUT)

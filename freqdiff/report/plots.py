@@ -3,10 +3,12 @@
 import io
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from PIL import Image
@@ -20,6 +22,7 @@ from freqdiff.noise.grid import radial_profile
 from freqdiff.report import words
 from freqdiff.report.findings import WHITE, Axis, Findings
 from freqdiff.training.grid import to_picture
+from freqdiff.training.run import Run
 
 TRIAL_COLOUR, CANDIDATE_COLOUR, WHITE_COLOUR, DATA_COLOUR = "#3b6fb6", "#d9480f", "#6c757d", "#2b8a3e"
 RADIUS_LABEL = "radius (0 is DC, 1 the corner)"
@@ -33,7 +36,7 @@ def weights_png(spec: str, height: int, width: int) -> bytes:
     figure = Figure(figsize=(8, 2.8))
     figure.subplots_adjust(left=0.02, right=0.98, top=0.78, bottom=0.18)
     plane, profile, draw = figure.subplots(1, 3, width_ratios=[1, 1.5, 1])
-    _show(plane, torch.fft.fftshift(w).numpy(), "w, DC in the centre", cmap="magma", vmin=0)
+    _show(plane, torch.fft.fftshift(w).numpy(), "w, DC in the centre", cmap="magma", norm=LogNorm(0.05, 20, clip=True))
     profile.plot(*radial_profile(w), color=CANDIDATE_COLOUR)
     profile.axhline(1, color=WHITE_COLOUR, linestyle=":")
     profile.set(xlabel=RADIUS_LABEL, ylim=(0, 1.1 * max(1, float(w.max()))))
@@ -82,10 +85,10 @@ def forward_png(specs: Sequence[str], image: np.ndarray) -> bytes:
 def _score_against(plot: Axes, findings: Findings, axis: Axis) -> None:
     runs = [run for run in findings.trials if run.group == axis.family]
 
-    def mark(chosen: list, label: str, **style: object) -> None:
+    def mark(chosen: list[Run], label: str, **style: Any) -> None:
         if chosen:
             x = [run.operator.parameters[axis.parameter] for run in chosen]
-            plot.plot(x, [run.score(findings.metric) or 0.97 for run in chosen], label=label, ls="", **style)  # type: ignore[arg-type]
+            plot.plot(x, [run.score(findings.metric) or 0.97 for run in chosen], label=label, ls="", **style)
 
     if band := _white_band(findings):
         plot.axhspan(*band[1:], color=WHITE_COLOUR, alpha=0.15, linewidth=0)
@@ -128,10 +131,8 @@ def _weights_over_spectrum(plot: Axes, specs: Sequence[str], spectrum: Spectrum)
     plot.legend(fontsize=8)
 
 
-def _show(
-    plot: Axes, pixels: np.ndarray, title: str, cmap: str | None = None, vmin: float | None = None
-) -> None:
-    plot.imshow(pixels, cmap=cmap, vmin=vmin)
+def _show(plot: Axes, pixels: np.ndarray, title: str, **colours: Any) -> None:
+    plot.imshow(pixels, **colours)
     plot.set_title(title, fontsize=10)
     plot.set_axis_off()
 

@@ -21,7 +21,7 @@ PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is 127.0.0.1
     "RAY_AUTH_MODE": "token",  # loopback is shared with every user of the machine
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process a trial, for a warning that our checkpoints do without
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_OFFLINE": "1",  # workers get all they need through the object store
 }
@@ -58,7 +58,6 @@ def local_ray(placement: Placement, launcher: str, folder: Path) -> Iterator[Pat
                         num_gpus=placement.gpus,
                         # Without the dashboard, Train cannot free the resources of a trial that was killed.
                         include_dashboard=launcher == "train",
-                        configure_logging=False,
                         log_to_driver=False,
                         _temp_dir=scratch,
                     )
@@ -100,7 +99,8 @@ def _keeping_sigterm() -> Iterator[None]:
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
     handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    # Tune misses the result files that we asked it not to write.
+    handler.addFilter(lambda record: not record.name.endswith("experiment_analysis"))
     try:
         with patch.object(logging.getLogger("ray"), "handlers", [handler]):
             yield

@@ -15,6 +15,7 @@ import torch
 from ray import tune
 from ray.util.queue import Queue
 
+from freqdiff.processes import collect_garbage_rarely
 from freqdiff.training.run import Report, Run
 
 
@@ -46,6 +47,7 @@ def tune_trial(config: dict[str, Any], launch: Launch) -> None:
 
 def _work(launch: Launch, run: Run) -> Report | Crash:
     """Progress goes by mailbox, since `tune.report` would make the trial wait for the driver."""
+    collect_garbage_rarely()
     try:
         torch.set_num_threads(int(launch.resources["CPU"]))
         for report in ray.get(launch.task).trial(run):

@@ -12,9 +12,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick": {
         "launcher": "inline",
         "data": {"limit": 6000},
-        "network": {"widths": [16, 16, 32, 32], "layers": 1, "attention": 0, "groups": 1, "unshuffle": 2},
-        "train": {"steps": 400, "batch": 32, "optimizer": "muon", "lr": 6e-3, "cooldown": 0.5, "ema": 0.9},
-        "eval": {"input_size": 75, "samples": 500, "references": 1000, "steps": 16},
+        "network": {"widths": [8, 16, 32], "layers": 1, "attention": 0, "groups": 1},
+        "train": {"steps": 500, "batch": 16, "optimizer": "muon", "lr": 0.01, "cooldown": 0.9, "ema": 0.9},
+        "eval": {"input_size": 75, "samples": 300, "references": 1000, "steps": 14},
         "search": {"trials": 8},
         "confirm": {"seeds": 3, "control_trials": 0},
         "run": {"checkpoint_seconds": 15},

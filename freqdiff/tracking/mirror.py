@@ -1,5 +1,6 @@
 """A ledger's runs in MLflow. Every step can be repeated, so any crash is mended by doing it again."""
 
+import json
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -12,13 +13,14 @@ from PIL import Image
 from freqdiff.report.plots import weights_png
 from freqdiff.settings.presets import flatten
 from freqdiff.tracking.ledger import Ledger
-from freqdiff.tracking.store import Store
+from freqdiff.tracking.store import VIEW, Store
 from freqdiff.training.protocol import Protocol
 from freqdiff.training.run import Run
 
 SEARCH_TAG, RUN_TAG = "freqdiff.search", "freqdiff.run"
 PARENT = "parent"
 STATUS = {"running": "RUNNING", "complete": "FINISHED", "diverged": "FAILED", "failed": "FAILED"}
+RUNS_TABLE = json.dumps({"selectedColumns": ["metrics.`fid`", "metrics.`test_fid`", "tags.`verdict`", "tags.`candidate`", "params.`operator`"]})
 TRAINING_CURVES = "loss", "worst_final_snr", "resumed_at_step"
 
 
@@ -44,6 +46,7 @@ class Mirror:
             self._create(PARENT, ledger.folder.name, {})
         self.parent_id = self.ids[PARENT]
         self.log(self.parent_id, params=flatten(ledger.identity))
+        self.client.set_experiment_tag(self.experiment_id, f"mlflow.sharedViewState.{VIEW}", RUNS_TABLE)
 
     def catch_up(self) -> None:
         for name, run in self.ledger.runs.copy().items():

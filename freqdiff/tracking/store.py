@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 DEFAULT_HOME = "freqdiff-runs"
+VIEW = "freqdiff"  # names the saved layout of an experiment's runs table
 NO_OUTSIDE_REQUESTS = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # MLflow's own patience with a server that is down is minutes a call. Our record retries by itself.
 SHORT_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}

@@ -11,16 +11,19 @@ from pathlib import Path
 
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.processes import ending_new_children
-from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, Store
+from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, VIEW, Store
 
 HOST, USUAL_PORT = "127.0.0.1", 5000
 
 
 def links(store: Store, address: str) -> dict[str, str]:
     """The newest experiment first. Without `workflowType` the UI opens on its GenAI view."""
-    view = "?workflowType=machine_learning"
-    experiments = [found for found in store.connect().search_experiments() if found.name != "Default"]
-    runs = {f"Runs on {e.name}": f"{address}/#/experiments/{e.experiment_id}/runs{view}" for e in experiments}
+    client, view = store.connect(), "?workflowType=machine_learning"
+    runs = {
+        f"Runs on {found.name}": f"{address}/#/experiments/{found.experiment_id}/runs{view}&viewStateShareKey={VIEW}"
+        for found in client.search_experiments()
+        if f"mlflow.sharedViewState.{VIEW}" in found.tags
+    }
     return runs | {"Best operators": f"{address}/#/models{view}"}
 
 

@@ -38,7 +38,12 @@ class Session:
         ):
             done = sum(run.settled for run in ledger.runs.values())
             console.print(f"Found {name}, with {done} runs done." if ledger.runs else f"Starting {name}.")
-            yield cls(prepared, ledger, recorder, pool)
+            try:
+                yield cls(prepared, ledger, recorder, pool)
+            except BaseException as error:
+                if not isinstance(error, Exception):
+                    console.print("Stopping. Nothing that finished is lost, and the same command carries on.")
+                raise
 
     def execute(self, split: str, runs: Iterator[Run], count: int) -> None:
         task = self.prepared.task(split, self.ledger.checkpoints)

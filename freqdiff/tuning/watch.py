@@ -25,7 +25,8 @@ class Watch:
     ) -> None:
         self.ledger, self.settings = ledger, settings
         self.count, self.advance = count, advance
-        self.started = self.spoke = time.monotonic()
+        self.spoke = time.monotonic()
+        self.first: tuple[float, float] | None = None  # (time, done): the pace is measured after start-up
         self.shares: dict[str, float] = {}
         self.done = 0.0
 
@@ -37,6 +38,8 @@ class Watch:
         gained = share - self.shares.get(run.name, 0.0)
         self.shares[run.name], self.done = share, self.done + gained
         self.advance(gained)
+        if self.done and not self.first:
+            self.first = time.monotonic(), self.done
         if run.state != "running":
             label = f"{metric.upper()} " * (run.state == "complete")
             self._say(f"{run.role} {run.number}: {run.spec}  {label}{words.outcome(run, metric)}")
@@ -45,7 +48,8 @@ class Watch:
 
     def _say(self, text: str) -> None:
         self.spoke = time.monotonic()
-        if not console.is_terminal and 0 < self.done < self.count - 1e-6:  # a terminal's bar shows the time
-            left = (self.spoke - self.started) * (self.count / self.done - 1)
+        # A terminal's bar shows the time itself.
+        if not console.is_terminal and self.first and self.first[1] < self.done < self.count - 1e-6:
+            left = (self.spoke - self.first[0]) * (self.count - self.done) / (self.done - self.first[1])
             text += f"  ({timedelta(seconds=round(left))} left)"
         console.print(f"  {text}")
