@@ -101,7 +101,7 @@ def _shelves_by_kind(
     for by_name in tables.values():
         check_one_set(by_name)
         found.append(list(chain.from_iterable(by_name.values())))
-    return found, problems
+    return [shelves for shelves in found if any(shelf.names for shelf in shelves)], problems
 
 
 def _without_companions(entries: Sequence[Entry]) -> list[Entry]:

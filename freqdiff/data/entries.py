@@ -149,5 +149,5 @@ def _zip_listing(path: str, stack: ExitStack) -> Iterator[tuple[str, int, Callab
 def _tar_listing(path: str, stack: ExitStack) -> Iterator[tuple[str, int, Callable]]:
     archive = stack.enter_context(tarfile.open(path))  # noqa: SIM115
     for info in archive:
-        if info.isfile() or info.islnk():
+        if info.isfile() or info.islnk() or info.issym():
             yield info.name, info.size, partial(archive.extractfile, info)

@@ -1,3 +1,4 @@
+import io
 import mmap
 import os
 import shutil
@@ -5,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from freqdiff.data import building, dataset
@@ -134,7 +136,11 @@ def test_a_bad_name_is_explained(name, cause):
         find_source(name, DataSettings())
 
 
-def test_an_empty_folder_is_explained(tmp_path, prepared):
+def test_a_folder_with_no_images_is_explained(tmp_path, make, prepared):
+    with pytest.raises(InputError, match="holds no images"):
+        prepared(tmp_path)
+    shard = pq.read_table(io.BytesIO(make.parquet(make.images(1))))
+    pq.write_table(shard.slice(0, 0), tmp_path / "empty.parquet")
     with pytest.raises(InputError, match="holds no images"):
         prepared(tmp_path)
 

@@ -166,8 +166,14 @@ def test_a_data_dir_without_the_set_falls_back_to_the_download(tmp_path, make):
     assert source("fashion-mnist", tmp_path).downloads()
     with pytest.raises(InputError, match="another data set"):
         source("fashion-mnist", tmp_path / "MNIST")
-    with pytest.raises(InputError, match="does not exist"):
-        source("fashion-mnist", tmp_path / "typo")
+    assert source("fashion-mnist", tmp_path / "not made yet").downloads()
+
+
+def test_fetching_into_a_folder_of_other_images_still_downloads(tmp_path, publish, make, prepared):
+    test = publish("cifar10")["test"]
+    make.folder(tmp_path, make.images(60))
+    source("cifar10", tmp_path).fetch(tmp_path)
+    assert make.pixels(prepared("cifar10", tmp_path).test) == make.pixels(test)
 
 
 def test_a_users_own_copy_is_used_counted_and_fetched(tmp_path, make, prepared):
