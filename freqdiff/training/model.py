@@ -57,19 +57,19 @@ class Model:
     process: Process
     settings: Settings
 
-    def batches(self, count: int, seed: int, steps: int) -> Iterator[Tensor]:
-        """`count` uint8 images in all, on the network's device."""
+    def batches(self, count: int, seed: int, steps: int, share: slice = slice(None)) -> Iterator[Tensor]:
+        """`count` uint8 images in all, on the network's device. `share` picks one worker's batches."""
         device = next(self.network.parameters()).device
         shape = self.process.spectrum.mean.shape
         timesteps = self.process.schedule.timesteps(steps)
         size = max(1, PIXELS_A_BATCH[device.type] // shape[1:].numel())
-        generator = torch.Generator(device).manual_seed(derive_seed(seed, "samples"))
 
         def predict(x: Tensor, t: Tensor) -> Tensor:
             with mixed_precision(device):
                 return self.network(x, t)
 
-        for start in range(0, count, size):
+        for start in range(0, count, size)[share]:
+            generator = torch.Generator(device).manual_seed(derive_seed(seed, "samples", start))
             white = torch.randn(min(size, count - start), *shape, generator=generator, device=device)
             images = self.process.reverse(predict, white, timesteps, self.settings.eval.sampler, generator)
             if not images.isfinite().all():
