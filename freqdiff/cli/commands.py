@@ -41,6 +41,9 @@ def search(
     home: flags.Home = None,
     name: flags.Name = None,
     data_dir: flags.DataDir = None,
+    workers: flags.Workers = None,
+    storage: flags.Storage = None,
+    local: flags.Local = False,
     dry_run: flags.DryRun = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -68,6 +71,9 @@ def compare(
     home: flags.Home = None,
     name: flags.Name = None,
     data_dir: flags.DataDir = None,
+    workers: flags.Workers = None,
+    storage: flags.Storage = None,
+    local: flags.Local = False,
     dry_run: flags.DryRun = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -91,6 +97,9 @@ def train(
     home: flags.Home = None,
     name: flags.Name = None,
     data_dir: flags.DataDir = None,
+    workers: flags.Workers = None,
+    storage: flags.Storage = None,
+    local: flags.Local = False,
     dry_run: flags.DryRun = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -158,6 +167,24 @@ def fetch(
     from freqdiff.tuning.fetch import Fetch
 
     _perform(context, Fetch(to, datasets or [], preset, typed_settings(context)), summary.of_fetch)
+
+
+@app.command()
+def export(
+    context: Context,
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the search.")],
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="Which search. Default: the latest.")
+    ] = None,
+    home: flags.Home = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Copy a finished search into a folder that can be moved, and still opens in the MLflow UI."""
+    from freqdiff.tracking.export import export_search
+    from freqdiff.tracking.store import Store
+
+    name = export_search(Store.of(home), name, out.expanduser())
+    _report(context, summary.of_export(name, out), {"name": name, "out": str(out.absolute())})
 
 
 @app.command()

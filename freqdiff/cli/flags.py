@@ -34,6 +34,13 @@ Name = Annotated[
 DataDir = Annotated[
     Path | None, Option(metavar="DIR", help="A local copy of the data or weights: see fetch.")
 ]
+Workers = Annotated[
+    int | None, Option(metavar="N", help="Workers that share each model's batch. Default: 1.")
+]
+Storage = Annotated[
+    str | None, Option(metavar="s3://...", help="Keeps checkpoints where a lost node cannot take them.")
+]
+Local = Annotated[bool, Option("--local", help="Use this machine, whatever cluster there is.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and stop.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout, and all else on stderr.")]
 
@@ -57,4 +64,7 @@ def job_options(context: Context) -> "Options":
         "home": flag("home"),
         "name": flag("name"),
         "data_dir": flag("data_dir"),
+        "workers": flag("workers"),
+        "storage": flag("storage"),
+        "local": bool(flag("local")),
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -65,6 +66,10 @@ def of_training(result: Evaluation, flags: Flags) -> str:
 
 def of_fetch(result: Fetch, flags: Flags) -> str:
     return f"Copy {result.to} to the other machine, and pass it there as --data-dir."
+
+
+def of_export(name: str, out: Path) -> str:
+    return f"Exported {name} to {out}.\n\nNext\n  {shlex.join([*_ui({'home': out}), '--local'])}"
 
 
 def of_links(links: Mapping[str, str]) -> str:

@@ -34,6 +34,9 @@ class Options(TypedDict, total=False):
     home: Location | None
     name: str | None
     data_dir: Location | None
+    workers: int | None
+    storage: str | None
+    local: bool
 
 
 @dataclass(frozen=True)
