@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from freqdiff.errors import FreqdiffError, InputError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -24,6 +26,7 @@ def search(
     **options: Unpack[Options],
 ) -> SearchResult:
     """Find the best operator of a family (by default, of all), and test it against white noise."""
+    _refuse_beside_a_cluster("search", options)
     from freqdiff.tuning.search import Search
 
     return _perform(Search(dataset, family, space, trials, options))
@@ -37,6 +40,7 @@ def compare(
     **options: Unpack[Options],
 ) -> Comparison:
     """Run the confirmation alone, on any operators."""
+    _refuse_beside_a_cluster("compare", options)
     from freqdiff.tuning.search import Compare
 
     return _perform(
@@ -46,6 +50,7 @@ def compare(
 
 def train(dataset: Location, operator: AnyOperator, out: Location, **options: Unpack[Options]) -> Evaluation:
     """Train one model into the folder `out`, and score it on the validation split."""
+    _refuse_beside_a_cluster("train", options)
     from freqdiff.tuning.models import Train
 
     return _perform(Train(dataset, operator, out, options))
@@ -90,6 +95,19 @@ def load_images(path: Location, size: int | tuple[int, int] | None = None) -> Te
     from freqdiff.data import dataset
 
     return torch.from_numpy(dataset.load_images(path, size))
+
+
+def _refuse_beside_a_cluster(command: str, options: Options) -> None:
+    """Results hold files and operators that live on the head, so only the commands are forwarded."""
+    from freqdiff.remote.connection import find_head
+
+    remedy = f"run `freqdiff {command}`, call this on the head, or pass local=True to use this machine."
+    try:
+        head = find_head(local=options.get("local", False))
+    except FreqdiffError as error:
+        raise InputError(f"a cluster may be up, but its provider cannot be asked: {remedy}") from error
+    if head:
+        raise InputError(f"cluster {head.cluster} is up, and this call would leave it idle: {remedy}")
 
 
 def _perform(job: Any) -> Any:

@@ -1,6 +1,5 @@
 """The commands. Each imports its work late, so that `--help` is instant."""
 
-import json
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -9,13 +8,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option, Typer
 
-from freqdiff.cli import flags, summary
+from freqdiff.cli import cluster, flags, summary
 from freqdiff.cli.flags import OPERATOR_FORMS, job_options, typed_settings
+from freqdiff.cli.summary import report
 from freqdiff.errors import FreqdiffError
 from freqdiff.progress import console
 
 app = Typer(
-    help="Find the best frequency-shaped forward noise for a diffusion model, and check that it beats white noise.",
+    help="Find the best frequency-shaped forward noise for a diffusion model, "
+    "and check that it beats white noise.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -25,6 +26,7 @@ FAMILY_HELP = "power_law, exp_decay, band_pass, two_band, white, or auto for all
 
 
 @app.command()
+@flags.shared(flags.of_training, flags.of_place)
 def search(
     context: Context,
     dataset: flags.Dataset,
@@ -33,27 +35,17 @@ def search(
         Path | None, Option(metavar="FILE", help="Your edit of a file in search_spaces/.")
     ] = None,
     trials: Annotated[int | None, Option(metavar="N", help="White noise counts. Raise it to extend.")] = None,
-    preset: flags.Preset = None,
-    recipe: flags.Recipe = None,
-    seed: flags.Seed = None,
-    assignments: flags.Set = None,
-    settings_file: flags.SettingsFile = None,
-    home: flags.Home = None,
-    name: flags.Name = None,
-    data_dir: flags.DataDir = None,
-    workers: flags.Workers = None,
-    storage: flags.Storage = None,
-    local: flags.Local = False,
-    dry_run: flags.DryRun = False,
-    as_json: flags.Json = False,
 ) -> None:
     """Find the best operator, and test it against white noise."""
+    if head := cluster.head_for(context):
+        cluster.forward(context, head)
     from freqdiff.tuning.search import Search
 
     _perform(context, Search(dataset, family, space, trials, job_options(context)), summary.of_search)
 
 
 @app.command()
+@flags.shared(flags.of_training, flags.of_place)
 def compare(
     context: Context,
     dataset: flags.Dataset,
@@ -63,47 +55,26 @@ def compare(
     seeds: Annotated[
         int | None, Option(metavar="N", help="Fresh seeds for each. Raise it to extend.")
     ] = None,
-    preset: flags.Preset = None,
-    recipe: flags.Recipe = None,
-    seed: flags.Seed = None,
-    assignments: flags.Set = None,
-    settings_file: flags.SettingsFile = None,
-    home: flags.Home = None,
-    name: flags.Name = None,
-    data_dir: flags.DataDir = None,
-    workers: flags.Workers = None,
-    storage: flags.Storage = None,
-    local: flags.Local = False,
-    dry_run: flags.DryRun = False,
-    as_json: flags.Json = False,
 ) -> None:
     """Test operators against white noise, or against the first, on fresh seeds."""
+    if head := cluster.head_for(context):
+        cluster.forward(context, head)
     from freqdiff.tuning.search import Compare
 
     _perform(context, Compare(dataset, operators, seeds, job_options(context)), summary.of_comparison)
 
 
 @app.command()
+@flags.shared(flags.of_training, flags.of_place)
 def train(
     context: Context,
     dataset: flags.Dataset,
     operator: Annotated[str, Option("--operator", metavar="OPERATOR", help=OPERATOR_FORMS)],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")],
-    preset: flags.Preset = None,
-    recipe: flags.Recipe = None,
-    seed: flags.Seed = None,
-    assignments: flags.Set = None,
-    settings_file: flags.SettingsFile = None,
-    home: flags.Home = None,
-    name: flags.Name = None,
-    data_dir: flags.DataDir = None,
-    workers: flags.Workers = None,
-    storage: flags.Storage = None,
-    local: flags.Local = False,
-    dry_run: flags.DryRun = False,
-    as_json: flags.Json = False,
 ) -> None:
     """Train a final model with any operator."""
+    if head := cluster.head_for(context):
+        cluster.forward(context, head, out)
     from freqdiff.tuning.models import Train
 
     _perform(context, Train(dataset, operator, out, job_options(context)), summary.of_training)
@@ -123,7 +94,7 @@ def sample(
     from freqdiff.tuning.models import save_samples
 
     save_samples(model, count, seed, typed_settings(context), out.expanduser())
-    _report(context, f"Wrote {count:,} images to {out}.", {"count": count, "out": str(out.absolute())})
+    report(context.params, f"Wrote {count:,} images to {out}.", {"count": count, "out": str(out.absolute())})
 
 
 @app.command()
@@ -170,6 +141,7 @@ def fetch(
 
 
 @app.command()
+@flags.shared(flags.of_place)
 def export(
     context: Context,
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the search.")],
@@ -180,24 +152,33 @@ def export(
     as_json: flags.Json = False,
 ) -> None:
     """Copy a finished search into a folder that can be moved, and still opens in the MLflow UI."""
+    if head := cluster.head_for(context):
+        cluster.export(context, head, out)
     from freqdiff.tracking.export import export_search
     from freqdiff.tracking.store import Store
 
     name = export_search(Store.of(home), name, out.expanduser())
-    _report(context, summary.of_export(name, out), {"name": name, "out": str(out.absolute())})
+    report(context.params, summary.of_export(name, out), {"name": name, "out": str(out.absolute())})
 
 
 @app.command()
+@flags.shared(flags.of_place)
 def ui(
+    context: Context,
     home: flags.Home = None,
     port: Annotated[
         int | None, Option(min=0, max=65535, metavar="N", help="Default: 5000, or a free one.")
     ] = None,
 ) -> None:
-    """Serve the MLflow UI on this machine, and print the links to open."""
+    """Serve the MLflow UI on this machine, or through a tunnel from the head, and print the links to open."""
+    if head := cluster.head_for(context):
+        cluster.tunnel(context, head, port)
+    from freqdiff.remote.jobs import end_with_connection
     from freqdiff.tracking.store import Store
     from freqdiff.tracking.ui import links, serving
 
+    if context.params["relay"]:
+        end_with_connection()
     store = Store.of(home)
     if store.is_server:
         print(summary.of_links(links(store, store.uri.rstrip("/"))))
@@ -209,19 +190,17 @@ def ui(
     raise FreqdiffError(f"the MLflow server stopped by itself: see {store.folder / 'ui.log'}.")
 
 
+app.command()(cluster.stop)
+app.command(hidden=True)(cluster.attach)
+
+
 def _perform(context: Context, job: Any, summarise: Callable[[Any, dict[str, Any]], str]) -> None:
     from freqdiff.tuning.plan import announce
 
     announce(plan := job.plan())
     if context.params["dry_run"]:
-        _report(context, "That was a dry run: nothing was done.", {"plan": plan})
+        report(context.params, "That was a dry run: nothing was done.", {"plan": plan})
         return
     with redirect_stdout(sys.stderr):
         result = job.run()
-    _report(context, summarise(result, context.params), result.as_json())
-
-
-def _report(context: Context, text: str, content: dict[str, Any]) -> None:
-    if context.params["as_json"]:
-        console.print(text)
-    print(json.dumps(content) if context.params["as_json"] else text)
+    report(context.params, summarise(result, context.params), result.as_json())

@@ -1,5 +1,8 @@
 """The flags that commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,8 +44,64 @@ Storage = Annotated[
     str | None, Option(metavar="s3://...", help="Keeps checkpoints where a lost node cannot take them.")
 ]
 Local = Annotated[bool, Option("--local", help="Use this machine, whatever cluster there is.")]
+Cluster = Annotated[
+    Path | None, Option(metavar="FILE", help="Use this file's cluster. Default: cluster.yaml's, if it is up.")
+]
+Relay = Annotated[bool, Option("--relay", hidden=True)]  # on a head, for a command typed on another machine
 DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and stop.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout, and all else on stderr.")]
+
+
+Command = Callable[..., None]
+
+
+def of_training(
+    preset: Preset = None,
+    recipe: Recipe = None,
+    seed: Seed = None,
+    assignments: Set = None,
+    settings_file: SettingsFile = None,
+    home: Home = None,
+    name: Name = None,
+    data_dir: DataDir = None,
+    workers: Workers = None,
+    storage: Storage = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """The flags of every command that trains."""
+
+
+def of_place(cluster: Cluster = None, local: Local = False, relay: Relay = False) -> None:
+    """The flags of every command that follows a cluster."""
+
+
+def shared(*groups: Command) -> Callable[[Command], Command]:
+    """Give a command the flags of `groups` too. It finds their values in its context."""
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters
+        added = [flag for group in groups for flag in inspect.signature(group).parameters.values()]
+
+        @functools.wraps(command)
+        def with_flags(**values: Any) -> None:
+            command(**{name: values[name] for name in own})
+
+        with_flags.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
+        return with_flags
+
+    return decorate
+
+
+def as_typed(context: Context, *but: str) -> list[tuple[str, str | None]]:
+    """Each flag that was given with its value, or None for a switch, in an order that does not vary."""
+    given: list[tuple[str, str | None]] = []
+    for flag in context.command.params:
+        values = context.params[str(flag.name)] if flag.name not in but else None
+        for value in values if isinstance(values, list | tuple) else [values]:
+            if value is not None and value is not False:
+                given.append((flag.opts[0], None if value is True else str(value)))
+    return given
 
 
 def typed_settings(context: Context) -> dict[str, Any]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from freqdiff.progress import console
 
 if TYPE_CHECKING:
     from freqdiff.tuning.fetch import Fetch
@@ -14,6 +17,17 @@ if TYPE_CHECKING:
 
 Flags = Mapping[str, Any]
 TRIALS_SHOWN = 5
+PLACE = "cluster", "local"
+
+
+def report(flags: Flags, text: str, content: dict[str, Any]) -> None:
+    if flags.get("relay"):
+        print(json.dumps({"text": text, "content": content}))
+    elif flags.get("as_json"):
+        console.print(text)
+        print(json.dumps(content))
+    else:
+        print(text)
 
 
 def of_search(result: SearchResult, flags: Flags) -> str:
@@ -38,7 +52,7 @@ def of_search(result: SearchResult, flags: Flags) -> str:
     if result.best is not None:
         still = " is still white noise" if str(result.best) == white.spec else f" is {result.best}"
         lines += ["", f"{result.model_uri}{still}."]
-    shared = _repeat(flags, "dataset", "preset", "data_dir", "home", "settings_file", "assignments")
+    shared = _repeat(flags, "dataset", "preset", "data_dir", "home", "settings_file", "assignments", *PLACE)
     steps = [_ui(flags), ["freqdiff", "train", *shared, "--operator", result.model_uri, "--out", "model"]]
     return "\n".join([*lines, "", "Next", *(f"  {shlex.join(step)}" for step in steps), *_more_seeds(result)])
 
@@ -69,7 +83,7 @@ def of_fetch(result: Fetch, flags: Flags) -> str:
 
 
 def of_export(name: str, out: Path) -> str:
-    return f"Exported {name} to {out}.\n\nNext\n  {shlex.join([*_ui({'home': out}), '--local'])}"
+    return f"Exported {name} to {out}.\n\nNext\n  {shlex.join(_ui({'home': out, 'local': True}))}"
 
 
 def of_links(links: Mapping[str, str]) -> str:
@@ -91,7 +105,7 @@ def _more_seeds(result: Comparison, flag: str = "--set confirm.seeds=") -> list[
 
 
 def _ui(flags: Flags) -> list[str]:
-    return ["freqdiff", "ui", *_repeat(flags, "home")]
+    return ["freqdiff", "ui", *_repeat(flags, "home", *PLACE)]
 
 
 def _repeat(flags: Flags, *names: str) -> list[str]:
@@ -101,7 +115,7 @@ def _repeat(flags: Flags, *names: str) -> list[str]:
     for name in names:
         given = flags.get(name) or []
         for value in given if isinstance(given, list | tuple) else [given]:
-            words += [spelling.get(name, f"--{name}"), str(value)]
+            words += [spelling.get(name, f"--{name}"), *([] if value is True else [str(value)])]
     return words
 
 

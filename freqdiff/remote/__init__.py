@@ -1,0 +1,1 @@
+"""Using the cluster that `ray up` started, from the machine that started it."""

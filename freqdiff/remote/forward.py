@@ -1,0 +1,127 @@
+"""On the laptop: running a command on the head as if it ran here."""
+
+import json
+import random
+import shlex
+import subprocess
+import tempfile
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from freqdiff.errors import FreqdiffError
+from freqdiff.files import digest, require_empty
+from freqdiff.progress import console
+from freqdiff.remote.connection import SSH_FAILED, Head
+from freqdiff.remote.inputs import Input, code_fingerprint
+from freqdiff.remote.jobs import FOLDER, FREQDIFF
+from freqdiff.tracking.ui import HOST, _free_port
+
+Flags = Sequence[tuple[str, str | None]]  # None for a switch
+UNCLAIMED_PORTS = range(20_000, 30_000)  # above those of Ray's workers, below those that the kernel hands out
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A failure has already said why, on stderr."""
+
+    status: int
+    text: str = ""
+    content: dict[str, Any] = field(default_factory=dict)
+
+
+def run_job(head: Head, command: str, flags: Flags, out: Path | None) -> Outcome:
+    """Start a job on the head, or attach to it if the same command already did. Its `out` comes back."""
+    if out:
+        require_empty(out)
+    words, local_paths = _send_inputs(head, flags)
+    job = digest(command, [word for word in words if not word.startswith("--cluster=")])[:8]
+    if out:
+        local_paths[made := f"{FOLDER}/{job}/model"] = out
+        words.append(f"--out={made}")
+    console.print(f"Job {job} runs on the head. Ctrl-C only detaches; `freqdiff stop {job}` stops it.")
+    carries_on = f"Job {job} carries on without this machine, and the same command attaches again."
+    try:
+        done = head.run(*FREQDIFF, "attach", job, code_fingerprint(), "--", command, *words, "--relay")
+    except BaseException:
+        console.print(carries_on)
+        raise
+    if done.returncode == SSH_FAILED:
+        raise FreqdiffError(f"lost the connection to cluster {head.cluster}. {carries_on}")
+    outcome = _outcome(head, done, local_paths)
+    if not outcome.status and "--dry-run" not in words:
+        if out:
+            _bring(head, made, out)
+        else:
+            console.print(
+                "The record is on the head, and `ray down` destroys it: `freqdiff export` brings it here."
+            )
+    return outcome
+
+
+def bring_export(head: Head, flags: Flags, out: Path) -> Outcome:
+    require_empty(out)
+    made = f"{FOLDER}/export-{uuid.uuid4().hex}"
+    outcome = _outcome(head, head.run(*FREQDIFF, "export", *_words(flags), f"--out={made}", "--relay"), {})
+    if not outcome.status:
+        _bring(head, made, out)
+        head.run("rm", "-r", made)
+    return outcome
+
+
+def stop_job(head: Head, job: str | None) -> Outcome:
+    return _outcome(head, head.run(*FREQDIFF, "stop", "--relay", "--", *filter(None, [job])), {})
+
+
+def serve_ui(head: Head, flags: Flags, port: int | None) -> int:
+    """Run the UI on the head's loopback for as long as a tunnel to it lasts. Returns the exit status."""
+    here, there = _free_port(port), random.choice(UNCLAIMED_PORTS)
+    words = [*FREQDIFF, "ui", *_words(flags), f"--port={there}", "--relay"]
+    command = head.command(words, ["-L", f"{HOST}:{here}:{HOST}:{there}"])
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as ssh:
+        for line in ssh.stdout or []:
+            print(line.replace(f"{HOST}:{there}/", f"{HOST}:{here}/"), end="", flush=True)
+    return _status(head, ssh.returncode)
+
+
+def _send_inputs(head: Head, flags: Flags) -> tuple[list[str], dict[str, Path]]:
+    """The flags as the head needs them, and what each of its paths stands for here."""
+    moved, local_paths = [], {}
+    for flag, value in flags:
+        if value is not None and (found := Input.named_by(flag, value)):
+            console.print(f"Copying {value} to the head.")
+            head.send(found.source, found.folder)
+            local_paths[found.on_head], value = Path(value), found.on_head
+        moved.append((flag, value))
+    return _words(moved), local_paths
+
+
+def _words(flags: Iterable[tuple[str, str | None]]) -> list[str]:
+    return [flag if value is None else f"{flag}={value}" for flag, value in flags]
+
+
+def _outcome(head: Head, done: subprocess.CompletedProcess[str], local_paths: dict[str, Path]) -> Outcome:
+    if status := _status(head, done.returncode):
+        return Outcome(status)
+    report = json.loads(done.stdout.splitlines()[-1])
+    text = report["text"]
+    for there, here in local_paths.items():  # so that the suggested next commands work on this machine
+        text = text.replace(shlex.quote(there), shlex.quote(str(here)))
+    return Outcome(0, text, report["content"])
+
+
+def _status(head: Head, status: int) -> int:
+    if status == SSH_FAILED:
+        raise FreqdiffError(f"lost the connection to cluster {head.cluster}: run this again.")
+    return status
+
+
+def _bring(head: Head, folder: str, out: Path) -> None:
+    """`out` appears whole or not at all."""
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
+        head.bring(folder, whole := Path(scratch, "whole"))
+        whole.replace(out)

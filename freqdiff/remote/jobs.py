@@ -1,0 +1,94 @@
+"""On the head: commands that outlive the connection that started them."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.progress import console
+
+FOLDER = "freqdiff-jobs"  # in the head's home
+FREQDIFF = ["python", "-P", "-m", "freqdiff"]
+SUPERVISOR = ["sh", "-c", '"$@"; echo $? >"$0/status"']  # its $0 is the job's folder
+OUR_STATUSES = "0", "1", "2", "130"
+
+
+def attach(job: str, command: Sequence[str]) -> int:
+    """Start `command` unless the job is running, then relay its output and return its exit status."""
+    folder = Path.home() / FOLDER / job
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if supervisor := running().get(job):
+            console.print(f"Attaching to job {job}, which is already running.")
+        else:
+            supervisor = _start(folder, command)
+    with (folder / "err").open("rb") as log:
+        alive = True
+        while alive:
+            _, alive = psutil.wait_procs([supervisor], timeout=0.2)
+            sys.stderr.buffer.write(log.read())
+            sys.stderr.flush()
+    if (status := (folder / "status").read_text().strip()) not in OUR_STATUSES:
+        raise FreqdiffError(
+            f"job {job} was killed on the head, perhaps for memory: the same command resumes it."
+        )
+    sys.stdout.write((folder / "out").read_text())
+    return int(status)
+
+
+def running() -> dict[str, psutil.Process]:
+    """The supervisor of each job. The process table is the only record, so none can go stale."""
+    found = {}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            words = process.cmdline()
+            if words[:3] == SUPERVISOR and os.getsid(process.pid) == process.pid:
+                folder = Path(words[3])
+                if folder.parent == Path.home() / FOLDER:
+                    found[folder.name] = process
+    return found
+
+
+def stop(job: str | None) -> str:
+    """Interrupt a job as Ctrl-C would, and wait for it. With one job running, it need not be named."""
+    jobs = running()
+    if not jobs:
+        return "No job is running."
+    if job is None and len(jobs) == 1:
+        [job] = jobs
+    if job not in jobs:
+        choices = "; ".join(f"{name} ({_purpose(process)})" for name, process in jobs.items())
+        raise InputError(f"name one of the running jobs: {choices}.")
+    for driver in jobs[job].children():
+        driver.terminate()
+    jobs[job].wait()
+    return f"Stopped job {job}. The command that started it resumes it."
+
+
+def end_with_connection() -> None:
+    """SSH sends no signal when its client goes: it only closes stdin."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _start(folder: Path, command: Sequence[str]) -> psutil.Process:
+    (folder / "status").write_text("")
+    with (folder / "out").open("wb") as out, (folder / "err").open("wb") as err:
+        words = [*SUPERVISOR, str(folder), *command]
+        return psutil.Popen(words, stdin=subprocess.DEVNULL, stdout=out, stderr=err, start_new_session=True)
+
+
+def _purpose(supervisor: psutil.Process) -> str:
+    return " ".join(supervisor.cmdline()[len(SUPERVISOR) + 1 + len(FREQDIFF) :])
