@@ -1,6 +1,6 @@
 """Run a command, and print when each of its lines came and the most memory its processes held.
 
-    python benchmarks/timed.py freqdiff search --dataset mnist-5k --family power_law
+python benchmarks/timed.py freqdiff search --dataset mnist-5k --family power_law
 """
 
 import subprocess

@@ -37,6 +37,13 @@ def atomically(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{folder} is not an empty folder, and nothing is overwritten: choose another --out."
+        )
+
+
 def stamp(kind: str, version: int, content: Mapping[str, Any]) -> dict[str, Any]:
     """`content` with the name and version of its stored format."""
     return {"format": f"freqdiff-{kind}", "version": version, **content}

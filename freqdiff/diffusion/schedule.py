@@ -35,5 +35,5 @@ class Schedule:
         return ((nearest - rank).cummax(0).values.clamp(max=len(log_sigma) - count) + rank).flip(0)
 
     def worst_final_snr(self, power: Tensor, weights: Tensor) -> float:
-        """The highest signal-to-noise ratio left at T. Above 1 the start, not the model, draws that frequency."""
+        """The highest SNR left at T. Above 1 the start, not the model, draws that frequency."""
         return float((power / (self.sigma[-1] * weights) ** 2).max())

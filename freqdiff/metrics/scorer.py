@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import call
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from freqdiff.metrics.weights import EXTRACTORS
 from freqdiff.progress import progress_bar
 
 CACHE_VERSION = 1  # raise it when a feature's or a metric's definition changes
+Runner = Callable[[Callable[[], Any]], Any]  # calls a function: here, or on a worker that has a GPU
 
 
 class NonFiniteFeatures(ArithmeticError):
@@ -34,7 +36,15 @@ class Scorer:
     reference_spectrum: np.ndarray = field(repr=False)
 
     @classmethod
-    def build(cls, extractor: str, input_size: int, weights: Path, reference: np.ndarray, key: str) -> Self:
+    def build(
+        cls,
+        extractor: str,
+        input_size: int,
+        weights: Path,
+        reference: np.ndarray,
+        key: str,
+        on: Runner = call,
+    ) -> Self:
         """A scorer against `reference`, uint8 (N, C, H, W). `key` identifies those images in the cache."""
         _check_images(reference, reference.shape[1:], "eval.references")
         network = FeatureNetwork.read(extractor, input_size, weights)
@@ -46,7 +56,7 @@ class Scorer:
             return {"features": features.cpu().numpy(), "spectrum": radial_spectrum(reference, device)}
 
         key = digest(CACHE_VERSION, key, reference.shape, extractor, EXTRACTORS[extractor].sha256, input_size)
-        stored = _cached(key, describe_reference)
+        stored = _cached(key, lambda: on(describe_reference))
         return cls(network, reference.shape[1:], key, stored["features"], stored["spectrum"])
 
     @property
@@ -54,13 +64,16 @@ class Scorer:
         count = len(self.reference_features)
         return f"{self.network.name} at {self.network.input_px} px against {count:,} reference images"
 
-    def score(self, images: Images) -> dict[str, float]:
-        """Every metric for uint8 (N, C, H, W) images. A tensor is scored on its own device."""
+    def score(self, images: Images, features: torch.Tensor | None = None) -> dict[str, float]:
+        """Every metric for uint8 (N, C, H, W) images, whose `features` workers may have shared out.
+
+        A tensor is scored on its own device.
+        """
         from freqdiff.metrics import distances  # torchmetrics takes seconds to import
 
         _check_images(images, self.image_shape, "eval.samples")
         device = images.device if isinstance(images, torch.Tensor) else _best_device()
-        fake = _finite(self.network.features(images, device)).double()
+        fake = _finite(self.network.features(images, device) if features is None else features).double()
         real = _finite(torch.tensor(self.reference_features, device=device)).double()
         precision, recall = distances.precision_and_recall(real, fake)
         return {
@@ -71,10 +84,12 @@ class Scorer:
             "spectrum_error": spectrum_error(self.reference_spectrum, radial_spectrum(images, device)),
         }
 
-    def real_floor(self, images: np.ndarray) -> dict[str, float]:
+    def real_floor(self, images: np.ndarray, on: Runner = call) -> dict[str, float]:
         """`score` for other real images: what a perfect model would get from as many samples."""
         content = hashlib.sha256(np.ascontiguousarray(images).data).hexdigest()
-        stored = _cached(digest(self.reference_key, images.shape, content), lambda: self.score(images))
+        stored = _cached(
+            digest(self.reference_key, images.shape, content), lambda: on(lambda: self.score(images))
+        )
         return {name: value.item() for name, value in stored.items()}
 
 

@@ -12,7 +12,7 @@ Verdict = Literal["better", "undecided", "worse"]
 
 ERROR_RATE = 0.05  # of ever saying `better` falsely, over all the looks of one search
 POWER = 0.8
-TYPICAL_SEED_SPREAD = 0.07  # of log FID: the top of what we have seen; only plans and priors use it
+TYPICAL_SEED_SPREAD = 0.1  # of log FID, under `quick`. Plans assume it; verdicts measure their own.
 MOST_SEEDS_SUGGESTED = 1000
 
 

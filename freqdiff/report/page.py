@@ -1,4 +1,4 @@
-"""The report folder: one self-contained page, its figures, and the runs as Parquet."""
+"""The report folder: one self-contained page, with its figures and tables beside it."""
 
 from base64 import b64encode
 from collections.abc import Sequence
@@ -6,13 +6,12 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from pyarrow import csv, parquet
 
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.files import stamp, write_json
 from freqdiff.noise.forms import OPERATOR_FILE, parse_operator, write_operator
-from freqdiff.report import plots, words
+from freqdiff.report import plots, tables, words
 from freqdiff.report.findings import Findings
 from freqdiff.training.run import Run
 
@@ -21,36 +20,32 @@ STYLE = """body {font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin
 background: white; color: #222} img {max-width: 100%} td, th {padding: 0 1.5em 0 0; text-align: left}"""
 
 
-def write_report(findings: Findings, runs: Sequence[Run], folder: Path) -> None:
+def write_report(findings: Findings, confirmations: Sequence[Run], folder: Path) -> None:
     dataset = findings.protocol.dataset
-    overview = plots.overview_png(findings, Spectrum.of(dataset))
-    forward = plots.forward_png(list(findings.samples), dataset.train[0])
+    figures = {
+        "overview": plots.overview(findings, Spectrum.of(dataset)),
+        "forward": plots.forward_process(list(findings.samples), dataset.train[0]),
+    }
+    pictures = {name: plots.png(figure) for name, figure in figures.items()}
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / OVERVIEW_FILE).write_bytes(overview)
-    (folder / "forward.png").write_bytes(forward)
-    (folder / PAGE_FILE).write_text(_page(findings, overview, forward), encoding="utf-8")
+    for name, figure in figures.items():
+        (folder / f"{name}.png").write_bytes(pictures[name])
+        figure.set_layout_engine("none")  # keeps the layout just found, which is half the work
+        figure.savefig(folder / f"{name}.pdf")
     if findings.trials:
-        _write_runs(findings.trials, folder / "trials.parquet")
+        parquet.write_table(tables.runs_table(findings.trials), folder / "trials.parquet")
         write_operator(parse_operator(findings.candidate), folder / OPERATOR_FILE)
-    _write_runs(runs, folder / "runs.parquet")
+    if findings.duels:
+        csv.write_csv(tables.runs_table(confirmations), folder / "seeds.csv")
+        (folder / "table.tex").write_text(tables.latex_table(findings), encoding="utf-8")
     write_json(folder / VERDICT_FILE, verdict_json(findings))
+    (folder / PAGE_FILE).write_text(_page(findings, **pictures), encoding="utf-8")
 
 
 def verdict_json(findings: Findings) -> dict[str, Any]:
     duels = [duel.as_json() for duel in findings.duels]
     content = {"duels": duels, "real_images": dict(findings.floors), "protocol": findings.protocol.as_json()}
     return stamp("verdict", 1, content)
-
-
-def _write_runs(runs: Sequence[Run], path: Path) -> None:
-    rows = [
-        {"number": run.number, "role": run.role, "split": run.split, "state": run.state, "operator": run.spec}
-        | {"family": run.operator.family, **run.operator.parameters, "seed": run.seed, "seconds": run.seconds}
-        | {name: run.score(name) for name in run.curves}
-        for run in runs
-    ]
-    columns = dict.fromkeys(name for row in rows for name in row)
-    pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in columns}), path)
 
 
 def _page(findings: Findings, overview: bytes, forward: bytes) -> str:

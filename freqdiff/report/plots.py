@@ -36,7 +36,13 @@ def weights_png(spec: str, height: int, width: int) -> bytes:
     figure = Figure(figsize=(8, 2.8))
     figure.subplots_adjust(left=0.02, right=0.98, top=0.78, bottom=0.18)
     plane, profile, draw = figure.subplots(1, 3, width_ratios=[1, 1.5, 1])
-    _show(plane, torch.fft.fftshift(w).numpy(), "w, DC in the centre", cmap="magma", norm=LogNorm(0.05, 20, clip=True))
+    _show(
+        plane,
+        torch.fft.fftshift(w).numpy(),
+        "w, DC in the centre",
+        cmap="magma",
+        norm=LogNorm(0.05, 20, clip=True),
+    )
     profile.plot(*radial_profile(w), color=CANDIDATE_COLOUR)
     profile.axhline(1, color=WHITE_COLOUR, linestyle=":")
     profile.set(xlabel=RADIUS_LABEL, ylim=(0, 1.1 * max(1, float(w.max()))))
@@ -44,10 +50,10 @@ def weights_png(spec: str, height: int, width: int) -> bytes:
     noise = operator.noise_like(w, generator=torch.Generator().manual_seed(0))
     _show(draw, noise.numpy(), "one draw", cmap="gray")
     figure.suptitle(spec)
-    return _png(figure)
+    return png(figure)
 
 
-def overview_png(findings: Findings, spectrum: Spectrum) -> bytes:
+def overview(findings: Findings, spectrum: Spectrum) -> Figure:
     """The score against each parameter, w over the data's spectrum, and samples side by side."""
     panels = len(findings.axes) + 1
     columns = min(max(panels, len(findings.samples), 2), 3)
@@ -65,10 +71,10 @@ def overview_png(findings: Findings, spectrum: Spectrum) -> bytes:
             upper_half = np.asarray(grid.convert("RGB"))[: math.ceil(grid.height / 2)]
         _show(bottom.add_subplot(sample_rows, 2, number + 1), upper_half, spec)
     figure.suptitle(f"{findings.protocol.dataset.name}: {words.budget(findings)}", parse_math=False)
-    return _png(figure)
+    return figure
 
 
-def forward_png(specs: Sequence[str], image: np.ndarray) -> bytes:
+def forward_process(specs: Sequence[str], image: np.ndarray) -> Figure:
     """One uint8 (C, H, W) image drowning under each operator, from the same white draw."""
     clean = to_signal(torch.tensor(image)).expand(len(FORWARD_TIMESTEPS), -1, -1, -1)
     alpha_bar = Schedule.linear().alpha_bar[list(FORWARD_TIMESTEPS)].float()
@@ -79,7 +85,7 @@ def forward_png(specs: Sequence[str], image: np.ndarray) -> bytes:
         for plot, frame, t in zip(row.subplots(1, len(frames)), frames, FORWARD_TIMESTEPS, strict=True):
             _show(plot, np.asarray(to_picture(frame).convert("RGB")), f"t = {t}")
         row.suptitle(spec)
-    return _png(figure)
+    return figure
 
 
 def _score_against(plot: Axes, findings: Findings, axis: Axis) -> None:
@@ -137,7 +143,7 @@ def _show(plot: Axes, pixels: np.ndarray, title: str, **colours: Any) -> None:
     plot.set_axis_off()
 
 
-def _png(figure: Figure) -> bytes:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=100)
-    return png.getvalue()
+def png(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=100)
+    return file.getvalue()

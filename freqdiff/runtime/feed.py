@@ -15,7 +15,7 @@ from freqdiff.runtime.worker import Crash
 from freqdiff.training.run import Report, Run
 
 ATTEMPTS = 3  # for a run whose worker keeps being killed
-FAILURES_TO_GIVE_UP = 4  # in a row
+FAILURES_TO_GIVE_UP = 3  # in a row
 
 
 class Feed(Searcher):

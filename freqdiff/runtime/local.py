@@ -1,36 +1,36 @@
 """A private Ray for one command: on loopback, silent, and gone afterwards."""
 
-import logging
 import os
 import secrets
 import shutil
-import signal
 import site
+import sys
 import tempfile
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from freqdiff.processes import ending_new_children
 from freqdiff.runtime.placement import Placement
+from freqdiff.runtime.quiet import keeping_sigterm, logging_to
 
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is 127.0.0.1
     "RAY_AUTH_MODE": "token",  # loopback is shared with every user of the machine
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process a trial, for a warning that our checkpoints do without
-    "AWS_EC2_METADATA_DISABLED": "true",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process a trial, for a warning that never comes here
+    "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     "HF_HUB_OFFLINE": "1",  # workers get all they need through the object store
 }
 _TOKEN = secrets.token_hex(32)  # Ray reads it once a process
 
 
 @contextmanager
-def local_ray(placement: Placement, launcher: str, folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder. Ray's logs end up under `folder`."""
+def local_ray(placement: Placement, uses_train: bool, log: Path) -> Iterator[None]:
     environment = PRIVATE | {"RAY_AUTH_TOKEN": _TOKEN, "OMP_NUM_THREADS": str(placement.threads)}
     # Not under the home or TMPDIR: a socket's whole path must fit in 107 bytes.
     scratch_root = os.environ.get("RAY_TMPDIR", "/tmp")
@@ -47,23 +47,22 @@ def local_ray(placement: Placement, launcher: str, folder: Path) -> Iterator[Pat
                 patch(
                     "ray._private.ray_constants.ENABLE_RAY_CLUSTER", False
                 ),  # in case Ray was imported before
-                _logging_to(folder / "ray.log"),
+                logging_to(log),
                 ending_new_children(first=ray.shutdown),
             ):
-                with _no_cloud_probe(Path(scratch)), _keeping_sigterm():
+                with _no_cloud_probe(Path(scratch)), keeping_sigterm():
                     ray.init(
                         address="local",
-                        # Under Train each trial also has a Tune function, which holds a sliver of a CPU.
-                        num_cpus=placement.cores + (launcher == "train"),
+                        num_cpus=placement.hosts[0].cores,
                         num_gpus=placement.gpus,
                         # Without the dashboard, Train cannot free the resources of a trial that was killed.
-                        include_dashboard=launcher == "train",
+                        include_dashboard=uses_train,
                         log_to_driver=False,
                         _temp_dir=scratch,
                     )
-                yield Path(scratch)
+                yield
         finally:
-            _keep_worker_logs(Path(scratch), folder / "ray.log")
+            _keep_worker_logs(Path(scratch), log)
 
 
 @contextmanager
@@ -85,31 +84,8 @@ def _no_cloud_probe(scratch: Path) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` installs a handler of its own."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
-
-
-@contextmanager
-def _logging_to(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8")
-    # Tune misses the result files that we asked it not to write.
-    handler.addFilter(lambda record: not record.name.endswith("experiment_analysis"))
-    try:
-        with patch.object(logging.getLogger("ray"), "handlers", [handler]):
-            yield
-    finally:
-        handler.close()
-
-
 def _keep_worker_logs(scratch: Path, log: Path) -> None:
-    with log.open("ab") as kept:
+    with suppress(OSError), log.open("ab") as kept:
         for path in sorted(scratch.glob("session_latest/logs/*.err")):
             kept.write(f"--- {path.name}\n".encode())
             with path.open("rb") as source:

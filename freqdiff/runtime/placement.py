@@ -1,74 +1,109 @@
-"""How many trials run at once, and what each one gets."""
+"""How many trials run at once, and what each of their workers gets."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import joblib
 import psutil
-import torch
 
 from freqdiff.errors import InputError
+from freqdiff.runtime.cluster import Node
 from freqdiff.settings.sections import RunSettings
 
-MOST_CPU_TRIALS = 8  # with more at once, most trials are chosen before any result is known
-BYTES_A_TRIAL = 2 * 2**30
+MOST_CPU_TRIALS_A_NODE = 8  # with more at once, most trials are chosen before any result is known
+BYTES_A_WORKER = 2 * 2**30
 
 
-def choose_device(wanted: str) -> str:
-    if wanted == "cuda" and not torch.cuda.is_available():
-        raise InputError("run.device is cuda, but torch sees no GPU here: set run.device=cpu.")
-    return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
-
-
-def usable_cores(settings: RunSettings) -> int:
+def this_machine() -> Node:
     """Physical cores, within this process's affinity and its container's quota."""
-    return min(settings.cores or math.inf, joblib.cpu_count(only_physical_cores=True))
+    import joblib
+    import torch
+
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return Node(joblib.cpu_count(only_physical_cores=True), gpus, psutil.virtual_memory().total)
 
 
 @dataclass(frozen=True)
 class Placement:
-    cores: int
-    gpus: int
-    slots: int
+    hosts: Sequence[Node]  # the nodes that take trials, with only the cores and GPUs that we may use
+    settings: RunSettings
+    address: str | None = None  # of the cluster; None for this machine
 
     @classmethod
-    def on_this_machine(cls, settings: RunSettings) -> Self:
-        gpus = torch.cuda.device_count() if choose_device(settings.device) == "cuda" else 0
-        return cls.sharing(usable_cores(settings), gpus, psutil.virtual_memory().total, settings)
+    def on(cls, nodes: Sequence[Node], settings: RunSettings, address: str | None = None) -> Self:
+        """Refuses a request that these nodes can never meet."""
+        where = "the cluster" if address else "this machine"
+        usable = [
+            replace(node, cores=min(node.cores, settings.cores or node.cores)) for node in nodes if node.cores
+        ]
+        with_gpus = [node for node in usable if node.gpus and settings.device != "cpu"]
+        if settings.device == "cuda" and not with_gpus:
+            raise InputError(
+                f"run.device is cuda, but {where} has no GPU and can get none: set run.device=cpu."
+            )
+        if not usable:
+            raise InputError(
+                f"{where} offers no CPU to trials and can get none: add a worker, or pass --local."
+            )
+        placement = cls(with_gpus or [replace(node, gpus=0) for node in usable], settings, address)
+        if placement._room < settings.workers:
+            unit = "GPU" if with_gpus else "core"
+            raise InputError(
+                f"--workers {settings.workers} needs a {unit} each, but {where} has {placement._room}."
+            )
+        return placement
 
-    @classmethod
-    def sharing(cls, cores: int, gpus: int, memory_bytes: int, settings: RunSettings) -> Self:
-        wanted = settings.parallel or min(MOST_CPU_TRIALS, max(1, memory_bytes // BYTES_A_TRIAL))
-        if gpus:
-            wanted = min(settings.parallel or math.inf, gpus * settings.trials_per_gpu)
-        return cls(cores, gpus, min(wanted, cores))
+    @property
+    def gpus(self) -> int:
+        return sum(node.gpus for node in self.hosts)
 
     @property
     def device(self) -> str:
         return "cuda" if self.gpus else "cpu"
 
     @property
+    def slots(self) -> int:
+        """Trials at once."""
+        return min(self._room // self.settings.workers, self.settings.parallel or self._room)
+
+    @property
     def threads(self) -> int:
-        return self.cores // self.slots
+        busy = self.slots * self.settings.workers
+        return min(node.cores // min(self._workers_on(node), busy) for node in self.hosts)
 
     @property
     def trials_per_gpu(self) -> int:
-        return math.ceil(self.slots / self.gpus) if self.gpus else 0
+        if self.settings.workers > 1:  # NCCL cannot put two ranks on one GPU
+            return 1
+        return min(self.settings.trials_per_gpu, math.ceil((self.settings.parallel or 1e9) / self.gpus))
 
     @property
     def resources(self) -> dict[str, float]:
-        """What one trial asks Ray for. The GPU share is rounded down, so that the shares fit."""
+        """What one worker asks Ray for. The GPU share is rounded down, so that the shares fit."""
         return {"CPU": self.threads} | ({"GPU": 1000 // self.trials_per_gpu / 1000} if self.gpus else {})
 
-    def with_fewer_trials_per_gpu(self) -> Self | None:
-        if self.trials_per_gpu <= 1:
-            return None
-        return replace(self, slots=self.gpus * (self.trials_per_gpu - 1))
+    def changed(self, **settings: int) -> Self:
+        return replace(self, settings=self.settings.model_copy(update=settings))
 
     def __str__(self) -> str:
-        if self.gpus:
-            return (
-                f"{self.gpus} GPU{'s' * (self.gpus > 1)}, {self.slots} at a time, {self.trials_per_gpu} a GPU"
-            )
-        return f"CPU, {self.slots} at a time, {self.threads} of {self.cores} cores each"
+        place = f"the Ray cluster at {self.address}, up to " if self.address else "this machine, "
+        cores = sum(node.cores for node in self.hosts)
+        text = place + (_count(self.gpus, "GPU") if self.gpus else _count(cores, "CPU core"))
+        each = f"{self.trials_per_gpu} a GPU" if self.gpus else f"{_count(self.threads, 'thread')} each"
+        team = f" of {self.settings.workers} workers" * (self.settings.workers > 1)
+        return f"{text}: {_count(self.slots, 'run')}{team} at a time, {each}"
+
+    @property
+    def _room(self) -> int:
+        return sum(map(self._workers_on, self.hosts))
+
+    def _workers_on(self, node: Node) -> int:
+        if node.gpus:
+            return min(node.gpus * self.trials_per_gpu, node.cores)
+        unasked = max(1, int(min(MOST_CPU_TRIALS_A_NODE, node.memory_bytes / BYTES_A_WORKER)))
+        return min(node.cores, (self.settings.parallel or unasked) * self.settings.workers)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,5 +1,6 @@
 """Runs trials through Ray Tune. Ray starts only when there is something to run."""
 
+import io
 import os
 import uuid
 import warnings
@@ -7,11 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from freqdiff.errors import FreqdiffError
 from freqdiff.progress import console
+from freqdiff.runtime.cluster import HEAD, joined
 from freqdiff.runtime.local import local_ray
 from freqdiff.runtime.placement import Placement
 from freqdiff.training.run import Report, Run
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 OUT_OF_GPU_MEMORY = (
     "one trial alone does not fit in GPU memory: lower train.batch, data.size or network.widths."
 )
+ON_HEAD = {HEAD: 0.001}  # what must outlive any worker node
 TUNE_SWITCHES = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # or `fit` swallows Ctrl-C and returns as if all were done
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -31,31 +35,64 @@ TUNE_SWITCHES = {
 }
 
 
-class Pool(ExitStack):
-    def __init__(self, placement: Placement, launcher: str, folder: Path) -> None:
-        super().__init__()
-        self.placement, self.launcher, self.folder = placement, launcher, folder
-        self.scratch: Path | None = None
+Listen = Callable[[Report], None]
 
-    def run(self, task: Any, runs: Iterator[Run], listen: Callable[[Report], None]) -> None:
+
+class Pool(ExitStack):
+    def __init__(self, placement: Placement, uses_train: bool, folder: Path) -> None:
+        super().__init__()
+        self.placement, self.uses_train, self.log = placement, uses_train, folder / "ray.log"
+        self.scratch = ""
+
+    def run(self, task: Any, runs: Iterator[Run], listen: Listen) -> None:
         """Give each of `runs` to `task.trial` in a worker, and all that it reports to `listen`."""
-        if self.scratch is None:
-            self.scratch = self.enter_context(local_ray(self.placement, self.launcher, self.folder))
+        self._start()
         import ray
         from ray.util.queue import Queue
 
         from freqdiff.runtime.feed import Feed
 
-        feed = Feed(runs, listen, Queue(actor_options={"num_cpus": 0}))
+        feed = Feed(runs, listen, Queue(actor_options={"num_cpus": 0, "resources": ON_HEAD}))
         shared = ray.put(task)
         self._tune(shared, feed)
         while feed.out_of_gpu_memory:
-            if not (roomier := self.placement.with_fewer_trials_per_gpu()):
+            if not (fewer := self.placement.trials_per_gpu - 1):
                 raise FreqdiffError(OUT_OF_GPU_MEMORY)
-            console.print(f"Out of GPU memory. Going on with run.trials_per_gpu={roomier.trials_per_gpu}.")
-            self.placement, feed.out_of_gpu_memory = roomier, False
+            console.print(f"Out of GPU memory. Going on with run.trials_per_gpu={fewer}.")
+            self.placement, feed.out_of_gpu_memory = self.placement.changed(trials_per_gpu=fewer), False
             self._tune(shared, feed)
         feed.mailbox.shutdown(force=True)
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        """On a cluster, by a worker: a head has no GPU."""
+        if not self.placement.address:
+            return function()
+        self._start()
+        import ray
+
+        needs, vigil = self.placement.resources, self._vigil()
+        remote = ray.remote(num_cpus=needs["CPU"], num_gpus=needs.get("GPU"), max_calls=1)(lambda f: f())
+        result = remote.remote(ray.put(function))
+        while not ray.wait([result], timeout=1)[0]:
+            vigil()
+        return ray.get(result)
+
+    def _start(self) -> None:
+        if not self.scratch:
+            self.scratch = self.enter_context(
+                TemporaryDirectory(prefix="freqdiff-", ignore_cleanup_errors=True)
+            )
+            if self.placement.address:
+                self.enter_context(joined(self.placement.address, self.log))
+            else:
+                self.enter_context(local_ray(self.placement, self.uses_train, self.log))
+
+    def _vigil(self) -> Callable[[], None]:
+        if not self.placement.address:
+            return lambda: None
+        from freqdiff.runtime.waiting import Vigil
+
+        return Vigil(self.placement).check
 
     def _tune(self, task: Any, feed: "Feed") -> None:
         from ray import tune
@@ -63,31 +100,50 @@ class Pool(ExitStack):
         from freqdiff.runtime.feed import Ticker
         from freqdiff.runtime.worker import Launch, tune_trial
 
-        inline = self.launcher == "inline"
-        launch = Launch(task, feed.mailbox, self.launcher, self.placement.resources, str(self.scratch))
-        resources = self.placement.resources if inline else {"CPU": 0.01}
+        placement = self.placement
+        launch = Launch(
+            task=task,
+            mailbox=feed.mailbox,
+            uses_train=self.uses_train,
+            workers=placement.settings.workers,
+            resources=placement.resources,
+            scratch=self.scratch,
+            on_cluster=bool(placement.address),
+        )
+        # Under Train the Tune function only waits. A CPU of its own could deadlock it with its workers.
+        resources = tune.PlacementGroupFactory([ON_HEAD if self.uses_train else placement.resources])
+        trainable = tune.with_resources(partial(tune_trial, launch=launch), resources)
         config = tune.TuneConfig(
             search_alg=feed,
             num_samples=-1,
-            max_concurrent_trials=self.placement.slots,
-            reuse_actors=inline,
+            max_concurrent_trials=placement.slots,
+            reuse_actors=not self.uses_train,
             trial_dirname_creator=lambda trial: trial.trial_id,
         )
         with (
             patch.dict(os.environ, TUNE_SWITCHES),
-            (self.folder / "ray.log").open("a") as log,
-            redirect_stdout(log),
+            redirect_stdout(io.StringIO()),
             warnings.catch_warnings(action="ignore"),
         ):
-            callbacks = [Ticker(feed.collect_progress)]
-            run_config = tune.RunConfig(
-                uuid.uuid4().hex[:8], str(self.scratch), verbose=0, callbacks=callbacks
-            )
-            trainable = tune.with_resources(partial(tune_trial, launch=launch), resources)
+            callbacks = [Ticker(feed.collect_progress), Ticker(self._vigil())]
+            run_config = tune.RunConfig(uuid.uuid4().hex[:8], self.scratch, verbose=0, callbacks=callbacks)
             try:
                 tune.Tuner(trainable, tune_config=config, run_config=run_config).fit()
             except Exception as error:
                 raise _own_cause(error) from None
+
+
+def run_here(task: Any, runs: Iterator[Run], listen: Listen) -> None:
+    """`Pool.run` in this process, for one model on one worker, which gains nothing from Ray."""
+    import torch
+
+    for run in runs:
+        listen(Report(run))
+        try:
+            for report in task.trial(run):
+                listen(report)
+        except torch.OutOfMemoryError:
+            raise FreqdiffError(OUT_OF_GPU_MEMORY) from None
 
 
 def _own_cause(error: BaseException) -> BaseException:

@@ -1,22 +1,24 @@
 """What runs in Ray's workers: one trial, in the Tune actor itself or under Ray Train."""
 
 import errno
-import gc
 import pickle
 import traceback
 import uuid
 from dataclasses import dataclass
 from functools import partial
 from textwrap import shorten
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import ray
-import torch
 from ray import tune
 from ray.util.queue import Queue
 
 from freqdiff.processes import collect_garbage_rarely
 from freqdiff.training.run import Report, Run
+
+# cuBLAS and cuDNN report a full card as plain RuntimeErrors.
+GPU_MEMORY_SIGNS = "OutOfMemoryError: CUDA", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED"
+LOST_PEER_SIGNS = "closed by peer", "reset by peer", "NCCL"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,13 @@ class Crash:
     message: str
     cause: Literal["gpu_memory", "disk", "other"]
 
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        message = shorten(f"{type(error).__name__}: {error}", 300)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return cls(message, "disk")
+        return cls(message, "gpu_memory" if any(sign in message for sign in GPU_MEMORY_SIGNS) else "other")
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -33,55 +42,58 @@ class Launch:
 
     task: ray.ObjectRef
     mailbox: Queue
-    launcher: str
+    uses_train: bool
+    workers: int
     resources: dict[str, float]
     scratch: str
+    on_cluster: bool
 
 
 def tune_trial(config: dict[str, Any], launch: Launch) -> None:
-    ending = (_under_train if launch.launcher == "train" else _work)(launch, config["run"])
+    ending = (_under_train if launch.uses_train else _inline)(launch, config["run"])
     tune.report({"ending": ending})
     if isinstance(ending, Crash):
         raise RuntimeError(ending.message)  # retires the actor: after a CUDA error its process is of no use
 
 
-def _work(launch: Launch, run: Run) -> Report | Crash:
+def _work(launch: Launch, run: Run) -> Report:
     """Progress goes by mailbox, since `tune.report` would make the trial wait for the driver."""
     collect_garbage_rarely()
+    for report in ray.get(launch.task).trial(run):
+        if report.run.state == "running":
+            launch.mailbox.put(pickle.dumps(report))  # as bytes, so the mailbox need not import our code
+    return report
+
+
+def _inline(launch: Launch, run: Run) -> Report | Crash:
     try:
-        torch.set_num_threads(int(launch.resources["CPU"]))
-        for report in ray.get(launch.task).trial(run):
-            if report.run.state == "running":
-                launch.mailbox.put(pickle.dumps(report))  # as bytes, so the mailbox need not import torch
-        return report
+        return _work(launch, run)
     except Exception as error:
         traceback.print_exc()
-        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        # cuBLAS and cuDNN report a full card as plain RuntimeErrors.
-        crowded = isinstance(error, torch.OutOfMemoryError) or any(
-            sign in str(error) for sign in ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
-        )
-        message = shorten(f"{type(error).__name__}: {error}", 300)
-        return Crash(message, "disk" if full else "gpu_memory" if crowded else "other")
-    finally:
-        if torch.cuda.is_initialized():  # a reused actor hands its memory back to the card's other trials
-            gc.collect()
-            torch.cuda.empty_cache()
+        return Crash.of(error)
 
 
 def _under_train(launch: Launch, run: Run) -> Report | Crash:
-    from ray.train import RunConfig, ScalingConfig
-    from ray.train.torch import TorchTrainer
+    from ray.train import RunConfig, ScalingConfig, WorkerGroupError
+    from ray.train.torch import TorchConfig, TorchTrainer
+    from ray.train.v2._internal.exceptions import RayTrainError
 
-    from freqdiff.runtime.lone_worker import LoneWorkerConfig
+    from freqdiff.runtime.loopback_backend import LoopbackConfig
 
-    scaling = ScalingConfig(
-        num_workers=1, use_gpu="GPU" in launch.resources, resources_per_worker=launch.resources
-    )
+    name, use_gpu = f"{run.name}-{uuid.uuid4().hex[:8]}", "GPU" in launch.resources
+    private = LoopbackConfig("nccl" if use_gpu else "gloo", meeting_file=f"{launch.scratch}/{name}.meeting")
     trainer = TorchTrainer(
         partial(_work, launch, run),
-        torch_config=LoneWorkerConfig(),
-        scaling_config=scaling,
-        run_config=RunConfig(name=f"{run.name}-{uuid.uuid4().hex[:8]}", storage_path=launch.scratch),
+        torch_config=TorchConfig() if launch.on_cluster and launch.workers > 1 else private,
+        scaling_config=ScalingConfig(
+            num_workers=launch.workers, use_gpu=use_gpu, resources_per_worker=launch.resources
+        ),
+        run_config=RunConfig(name=name, storage_path=launch.scratch),
     )
-    return trainer.fit().return_value
+    try:
+        return trainer.fit().return_value
+    except WorkerGroupError as error:
+        for failure in error.worker_failures.values():
+            if not isinstance(failure, RayTrainError) and not any(s in str(failure) for s in LOST_PEER_SIGNS):
+                return Crash.of(failure)
+        raise  # a worker died: the driver gives the run another attempt

@@ -1,8 +1,9 @@
 """The settings, by section. The defaults here are the `standard` preset's."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from freqdiff.data.settings import DataSettings
 from freqdiff.metrics.weights import input_size
@@ -86,9 +87,21 @@ class RunSettings(Section):
     cores: Count | None = None
     parallel: Count | None = None
     trials_per_gpu: Count = 3
+    workers: Count = 1
+    storage: str | None = None
+    wait_minutes: float = Field(30, gt=0)
     compile: bool = True
     evaluations: Count = 2
     checkpoint_seconds: float = Field(60, ge=0)
+
+    @field_validator("storage")
+    @classmethod
+    def _is_shared_storage(cls, storage: str | None) -> str | None:
+        if storage is not None and not re.fullmatch(r"s3://[^@/?]+([/?].*)?|/.*", storage):
+            raise ValueError(
+                "write s3://BUCKET/PREFIX, with no credentials, or a shared folder's absolute path."
+            )
+        return storage
 
 
 class Settings(Section):
@@ -102,6 +115,18 @@ class Settings(Section):
     search: SearchSettings = Field(default_factory=SearchSettings)
     confirm: ConfirmSettings = Field(default_factory=ConfirmSettings)
     run: RunSettings = Field(default_factory=RunSettings)
+
+    @model_validator(mode="after")
+    def _workers_share_the_batch(self) -> Self:
+        if self.train.batch % self.run.workers:
+            raise ValueError(
+                f"--workers {self.run.workers} must divide train.batch, which is {self.train.batch}."
+            )
+        return self
+
+    @property
+    def uses_train(self) -> bool:
+        return self.launcher == "train" or self.run.workers > 1
 
     def scored(self) -> dict[str, Any]:
         """The settings that move a score. The `data` section counts through the images it prepares."""

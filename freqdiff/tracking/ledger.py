@@ -1,6 +1,5 @@
 """The ledger: one search's own files, which are the truth that Optuna and MLflow are rebuilt from."""
 
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,18 +45,13 @@ class Ledger:
             lock = FileLock(folder / ".lock").acquire(blocking=False)
         except Timeout:
             raise InputError(
-                f"{folder.name} is already running in another process: wait for it, or stop it and run this again."
+                f"{folder.name} is already running in another process: wait, or stop that one."
             ) from None
         with lock:
-            ledger = cls._read(folder) if (folder / LEDGER_FILE).exists() else cls(folder, identity)
+            ledger = cls.read(folder) if (folder / LEDGER_FILE).exists() else cls(folder, identity)
             ledger._refuse_changes(identity)
             ledger.save()
-            ledger._delete_stale_checkpoints()
             yield ledger
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
 
     def of_role(self, role: Role) -> list[Run]:
         return sorted((run for run in self.runs.values() if run.role == role), key=lambda run: run.number)
@@ -74,8 +68,6 @@ class Ledger:
         if run.name not in self.runs or run.state != self.runs[run.name].state:
             self._write(f"runs/{run.name}.json", stamp(*RUN_FORMAT, asdict(run)))
         self.runs[run.name] = run
-        if run.settled:
-            shutil.rmtree(self.checkpoints / run.name, ignore_errors=True)
 
     def save(self) -> None:
         looks = [asdict(look) for look in self.looks]
@@ -86,7 +78,7 @@ class Ledger:
         write_json(self.folder / name, content)
 
     @classmethod
-    def _read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path) -> Self:
         content = read_stamped(folder / LEDGER_FILE, *LEDGER_FORMAT)
         looks = [Look(**look) for look in content.pop("looks")]
         runs = [Run(**read_stamped(path, *RUN_FORMAT)) for path in sorted(folder.glob("runs/[!.]*.json"))]
@@ -99,9 +91,3 @@ class Ledger:
                 change = f"{key} was {before.get(key)}, and is now {now.get(key)}"
                 change = "its images have changed" if key == "data.fingerprint" else change
                 raise InputError(f"{self.folder.name} cannot go on, since {change}: choose another --name.")
-
-    def _delete_stale_checkpoints(self) -> None:
-        """A driver that was killed may have left some behind."""
-        for folder in self.checkpoints.glob("*"):
-            if folder.name in self.runs and self.runs[folder.name].settled:
-                shutil.rmtree(folder, ignore_errors=True)

@@ -13,6 +13,7 @@ from PIL import Image
 from freqdiff.report.plots import weights_png
 from freqdiff.settings.presets import flatten
 from freqdiff.tracking.ledger import Ledger
+from freqdiff.tracking.relocation import BESIDE_TAG
 from freqdiff.tracking.store import VIEW, Store
 from freqdiff.training.protocol import Protocol
 from freqdiff.training.run import Run
@@ -20,7 +21,17 @@ from freqdiff.training.run import Run
 SEARCH_TAG, RUN_TAG = "freqdiff.search", "freqdiff.run"
 PARENT = "parent"
 STATUS = {"running": "RUNNING", "complete": "FINISHED", "diverged": "FAILED", "failed": "FAILED"}
-RUNS_TABLE = json.dumps({"selectedColumns": ["metrics.`fid`", "metrics.`test_fid`", "tags.`verdict`", "tags.`candidate`", "params.`operator`"]})
+RUNS_TABLE = json.dumps(
+    {
+        "selectedColumns": [
+            "metrics.`fid`",
+            "metrics.`test_fid`",
+            "tags.`verdict`",
+            "tags.`candidate`",
+            "params.`operator`",
+        ]
+    }
+)
 TRAINING_CURVES = "loss", "worst_final_snr", "resumed_at_step"
 
 
@@ -29,8 +40,8 @@ class Mirror:
         self.ledger, self.protocol = ledger, protocol
         with store.lock():  # several first writers crash in the database's migration
             self.client = store.connect()
-            self.experiment_id = self._experiment(store.artifacts)
-        found = {run.data.tags[RUN_TAG]: run for run in self._existing_runs()}
+            self.experiment_id = open_experiment(self.client, protocol.dataset.name, store)
+        found = {run.data.tags[RUN_TAG]: run for run in runs_of(self.client, self.experiment_id, ledger)}
         self.ids = {name: run.info.run_id for name, run in found.items()}
         self.status = {name: run.info.status for name, run in found.items()}
         self.parent_tags = found[PARENT].data.tags if PARENT in found else {}
@@ -46,7 +57,6 @@ class Mirror:
             self._create(PARENT, ledger.folder.name, {})
         self.parent_id = self.ids[PARENT]
         self.log(self.parent_id, params=flatten(ledger.identity))
-        self.client.set_experiment_tag(self.experiment_id, f"mlflow.sharedViewState.{VIEW}", RUNS_TABLE)
 
     def catch_up(self) -> None:
         for name, run in self.ledger.runs.copy().items():
@@ -132,22 +142,28 @@ class Mirror:
         self.status[name] = "RUNNING"
         return self.ids[name]
 
-    def _experiment(self, artifacts: Path | None) -> str:
-        name = self.protocol.dataset.name
-        if (found := self.client.get_experiment_by_name(name)) is None:
-            tags = {"mlflow.experimentKind": "custom_model_development"}
-            return self.client.create_experiment(name, artifacts and artifacts.as_uri(), tags)
-        if found.lifecycle_stage == "deleted":  # MLflow keeps the name taken
-            self.client.restore_experiment(found.experiment_id)
-        return found.experiment_id
 
-    def _existing_runs(self) -> Iterator[Any]:
-        ours, token = f"tags.`{SEARCH_TAG}` = '{self.ledger.id}'", None
-        while True:
-            page = self.client.search_runs([self.experiment_id], ours, page_token=token)
-            yield from page
-            if not (token := page.token):
-                return
+def open_experiment(client: Any, name: str, store: Store) -> str:
+    if (found := client.get_experiment_by_name(name)) is None:
+        tags = {"mlflow.experimentKind": "custom_model_development"} | (
+            {BESIDE_TAG: "yes"} if store.database else {}
+        )
+        found = client.get_experiment(
+            client.create_experiment(name, store.artifacts and store.artifacts.as_uri(), tags)
+        )
+    if found.lifecycle_stage == "deleted":  # MLflow keeps the name taken
+        client.restore_experiment(found.experiment_id)
+    client.set_experiment_tag(found.experiment_id, f"mlflow.sharedViewState.{VIEW}", RUNS_TABLE)
+    return found.experiment_id
+
+
+def runs_of(client: Any, experiment_id: str, ledger: Ledger) -> Iterator[Any]:
+    ours, token = f"tags.`{SEARCH_TAG}` = '{ledger.id}'", None
+    while True:
+        page = client.search_runs([experiment_id], ours, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
 
 
 def _metric_name(run: Run, curve: str) -> str:

@@ -18,6 +18,7 @@ from freqdiff.tracking.registry import BEST, CANDIDATE, find_model
 from freqdiff.tracking.store import Store
 
 PUBLISHED_TAG, ORIGIN_TAG = "freqdiff.published", "freqdiff.origin"
+BASELINE_TEXT = "The baseline: `best` stays white noise until an operator beats it."
 
 
 @dataclass(frozen=True)
@@ -109,11 +110,7 @@ class Registration:
         tags["protocol"] = json.dumps(findings.protocol.as_json())
         if (mean := _test_mean(findings, spec)) is not None:
             tags[f"test_{findings.metric}"] = words.figure(mean)
-        text = (
-            "The baseline: `best` stays white noise until an operator beats it."
-            if spec == WHITE
-            else _verdict_text(findings)
-        )
+        text = BASELINE_TEXT if spec == WHITE else _verdict_text(findings)
         pictures = " ".join(_picture(run_id, f"{folder}/{name}") for name in files if name.endswith(".png"))
         description = f"**{_plain(spec)}**\n\n{text}\n\n{pictures}"
         return self.client.create_model_version(
@@ -122,7 +119,8 @@ class Registration:
 
     def _describe_model(self, holder: Any) -> None:
         """The model's page shows the holder, so the answer is there without opening a version."""
-        heading = f"Best operator for {_plain(self.findings.protocol.dataset.name)} at {words.budget(self.findings)}:"
+        data = _plain(self.findings.protocol.dataset.name)
+        heading = f"Best operator for {data} at {words.budget(self.findings)}:"
         self.client.update_registered_model(self.name, f"{heading} {holder.description}")
         self.client.set_registered_model_tag(self.name, BEST, holder.tags["operator"])
 

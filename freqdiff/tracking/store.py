@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Self
 from filelock import FileLock
 
 from freqdiff.errors import InputError
+from freqdiff.head import on_head
+from freqdiff.tracking.relocation import point_artifacts_at
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -28,7 +30,8 @@ class Store:
     @classmethod
     def of(cls, home: str | Path | None = None, tracking_uri: str | None = None) -> Self:
         """The URI given, else `MLFLOW_TRACKING_URI`, else SQLite under the home."""
-        folder = Path(home or DEFAULT_HOME).expanduser().absolute()
+        # A head keeps one record, whichever folder a shell or a submitted job happens to start in.
+        folder = Path(home or (f"~/{DEFAULT_HOME}" if on_head() else DEFAULT_HOME)).expanduser().absolute()
         uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         if uri and not uri.startswith("databricks") and ("://" not in uri or uri.startswith("file:")):
             raise InputError(f"the tracking URI {uri!r} is a folder: use sqlite:///FILE or http://HOST:PORT.")
@@ -59,7 +62,10 @@ class Store:
         return FileLock(self.folder / ".mlflow.lock")
 
     def connect(self) -> "MlflowClient":
-        return load_mlflow()(self.uri, self.uri)
+        client = load_mlflow()(self.uri, self.uri)
+        if self.database and (self.folder / "artifacts").is_dir():
+            point_artifacts_at((self.folder / "artifacts").as_uri(), self.database)
+        return client
 
     @property
     def folder(self) -> Path:

@@ -19,8 +19,9 @@ HOST, USUAL_PORT = "127.0.0.1", 5000
 def links(store: Store, address: str) -> dict[str, str]:
     """The newest experiment first. Without `workflowType` the UI opens on its GenAI view."""
     client, view = store.connect(), "?workflowType=machine_learning"
+    table = f"{view}&viewStateShareKey={VIEW}"
     runs = {
-        f"Runs on {found.name}": f"{address}/#/experiments/{found.experiment_id}/runs{view}&viewStateShareKey={VIEW}"
+        f"Runs on {found.name}": f"{address}/#/experiments/{found.experiment_id}/runs{table}"
         for found in client.search_experiments()
         if f"mlflow.sharedViewState.{VIEW}" in found.tags
     }

@@ -19,6 +19,7 @@ from freqdiff.files import read_stamped, stamp, write_json
 from freqdiff.noise.forms import OPERATOR_FILE, read_operator, write_operator
 from freqdiff.settings.sections import Settings
 from freqdiff.training.randomness import derive_seed
+from freqdiff.training.run import Report
 
 FORMAT = "model", 1
 MODEL_FILE = "model.json"
@@ -76,22 +77,8 @@ class Model:
                 raise Diverged("the samples are not finite")
             yield to_pixels(images)
 
-    def sample(self, count: int, seed: int, steps: int) -> Tensor:
-        return torch.cat(list(self.batches(count, seed, steps)))
-
-    def save(self, folder: Path, about: dict[str, Any], samples_png: bytes | None = None) -> None:
-        """The folder appears whole or not at all. If it is there already, it must be empty."""
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".saving-") as scratch:
-            draft = Path(scratch, "model")
-            write_operator(self.process.operator, draft / OPERATOR_FILE)
-            write_json(draft / MODEL_FILE, stamp(*FORMAT, {"settings": self.settings.model_dump(), **about}))
-            weights = {name: value.contiguous() for name, value in self.network.state_dict().items()}
-            (draft / WEIGHTS_FILE).write_bytes(save(weights))
-            (draft / SPECTRUM_FILE).write_bytes(save(vars(self.process.spectrum)))
-            if samples_png:
-                (draft / "samples.png").write_bytes(samples_png)
-            draft.rename(folder)
+    def weights(self) -> bytes:
+        return save({name: value.contiguous() for name, value in self.network.state_dict().items()})
 
     @classmethod
     def load(cls, folder: Path, settings: Settings, device: torch.device) -> Self:
@@ -104,6 +91,24 @@ class Model:
             cause = str(error).splitlines()[0]
             raise InputError(f"the model in {folder} is damaged or incomplete: {cause}") from None
         return cls(network.eval(), Process(read_operator(folder / OPERATOR_FILE), spectrum), settings)
+
+
+def save_model(folder: Path, ending: Report, spectrum: Spectrum, about: dict[str, Any]) -> None:
+    """The folder appears whole or not at all. If it is there already, it must be empty."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".saving-") as scratch:
+        draft = Path(scratch, "model")
+        write_operator(ending.run.operator, draft / OPERATOR_FILE)
+        write_json(draft / MODEL_FILE, stamp(*FORMAT, about))
+        files = {
+            WEIGHTS_FILE: ending.weights,
+            SPECTRUM_FILE: save(vars(spectrum)),
+            "samples.png": ending.samples_png,
+        }
+        for name, content in files.items():
+            assert content is not None
+            (draft / name).write_bytes(content)
+        draft.rename(folder)
 
 
 def read_about(folder: Path) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """A run: one operator trained on one seed, with all that is known of it so far."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from freqdiff.noise.forms import parse_operator
-from freqdiff.noise.operator import Operator
+if TYPE_CHECKING:
+    from freqdiff.noise.operator import Operator
 
 Role = Literal["trial", "control", "confirm", "train"]
 State = Literal["running", "complete", "diverged", "failed"]
@@ -25,7 +25,9 @@ class Run:
     error: str = ""
 
     @property
-    def operator(self) -> Operator:
+    def operator(self) -> "Operator":
+        from freqdiff.noise.forms import parse_operator  # processes that only pass runs on need no torch
+
         return parse_operator(self.spec)
 
     @property
@@ -49,3 +51,4 @@ class Report:
 
     run: Run
     samples_png: bytes | None = None
+    weights: bytes | None = None  # as safetensors, at the end of a run that trains a final model

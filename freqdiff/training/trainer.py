@@ -9,6 +9,7 @@ from functools import cache, partial
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from freqdiff.data.spectrum import to_signal
 from freqdiff.diffusion import ddpm
@@ -18,8 +19,20 @@ from freqdiff.settings.sections import Settings, TrainSettings
 from freqdiff.training.model import Model, mixed_precision, new_network
 from freqdiff.training.muon import Muon
 from freqdiff.training.randomness import derive_seed
+from freqdiff.training.team import Team
 
 MUON_RATE_OVER_ADAMS = 3
+
+
+class Objective(nn.Module):
+    """The loss as a module, so that DDP wraps the compiled function and not the other way round."""
+
+    def __init__(self, network: nn.Module, loss: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.network, self.loss = network, loss
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        return self.loss(self.network, *batch)
 
 
 class Trainer:
@@ -29,6 +42,7 @@ class Trainer:
         self, images: np.ndarray, process: Process, settings: Settings, seed: int, device: torch.device
     ) -> None:
         self.steps_done = 0
+        self.team = Team.of(settings.run.workers)
         self.settings, self.seed, self.device = settings.train, seed, device
         self.images = _resident(images, device)
         self.amplitudes = half_plane(process.weights()).to(device, torch.float32)
@@ -40,14 +54,17 @@ class Trainer:
         self.weights = list(self.network.parameters())
         self.averaged_weights = list(self.average.network.parameters())
         self.optimizers = _optimizers(self.weights, self.settings)
-        self.loss = _compiled_loss() if device.type == "cuda" and settings.run.compile else ddpm.loss
+        loss = _compiled_loss() if device.type == "cuda" and settings.run.compile else ddpm.loss
+        self.objective: nn.Module = Objective(self.network, loss)
+        if self.team.size > 1:
+            self.objective = DistributedDataParallel(self.objective)
 
     def step(self) -> Tensor:
         """Train on one batch and return its loss, which the next step may overwrite."""
         images, noise, t = self._draw_batch()
         torch.compiler.cudagraph_mark_step_begin()
         with mixed_precision(self.device):
-            loss = self.loss(self.network, images, noise, t, self.alpha_bar)
+            loss = self.objective(images, noise, t, self.alpha_bar)
         loss.backward()
         nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
         for optimizer in self.optimizers:
@@ -71,7 +88,9 @@ class Trainer:
         noise = filtered(torch.randn(images.shape, generator=generator, device=device), self.amplitudes)
         # t is uniform, but one from each slice of the schedule, which steadies a small batch's gradient.
         offsets = torch.randint(timesteps, (batch,), generator=generator, device=device)
-        return images, noise, (torch.arange(batch, device=device) * timesteps + offsets) // batch
+        t = (torch.arange(batch, device=device) * timesteps + offsets) // batch
+        # Every worker draws the whole batch and keeps its share, so their number changes no draw.
+        return images[self.team.share], noise[self.team.share], t[self.team.share]
 
     def state(self) -> dict[str, Tensor]:
         tensors = {"steps_done": torch.tensor(self.steps_done)}
@@ -127,4 +146,5 @@ def _resident(images: np.ndarray, device: torch.device) -> Tensor:
 def _compiled_loss() -> Callable[..., Tensor]:
     """Forward and backward as CUDA graphs. Inductor's disk cache shares the compilation between trials."""
     torch.backends.cudnn.benchmark = True
+    torch._dynamo.config.optimize_ddp = False  # which would cut the graph at every gradient bucket
     return torch.compile(ddpm.loss, mode="reduce-overhead", fullgraph=True, dynamic=False)

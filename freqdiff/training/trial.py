@@ -1,28 +1,29 @@
 """A trial: train, score along the way, and carry on from a checkpoint if there is one."""
 
+import gc
 import json
 import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import zip_longest
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.diffusion.process import Process
-from freqdiff.files import atomically
+from freqdiff.files import stamp
 from freqdiff.metrics.scorer import NonFiniteFeatures, Scorer
 from freqdiff.settings.sections import Settings
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.grid import grid_png
 from freqdiff.training.model import Diverged
 from freqdiff.training.run import Report, Run
 from freqdiff.training.trainer import Trainer
 
-CHECKPOINT_VERSION = "1"
+CHECKPOINT_FORMAT = "checkpoint", 1
 LOSS_POINTS = 20
 MOST_STEPS_BETWEEN_REPORTS = 250
 
@@ -38,13 +39,20 @@ class Task:
     sampler_steps: int
     evaluations: int
     device: str
-    checkpoints: Path
+    threads: int
+    checkpoints: Checkpoints
 
-    def checkpoint(self, run: Run) -> Path:
-        return self.checkpoints / run.name / "state.safetensors"
-
-    def trial(self, run: Run) -> "Trial":
-        return Trial(self, run)
+    def trial(self, run: Run) -> Iterator[Report]:
+        """The first worker's reports. Any others yield only their last."""
+        torch.set_num_threads(self.threads)
+        try:
+            yield from Trial(self, run)
+            if self.checkpoints.root is None:  # out of the driver's reach
+                self.checkpoints.delete(run.name)
+        finally:
+            if torch.cuda.is_initialized():  # a reused actor hands its memory back to the card's other trials
+                gc.collect()
+                torch.cuda.empty_cache()
 
 
 class Trial:
@@ -55,13 +63,15 @@ class Trial:
         self.run = replace(run, state="running", step=0, seconds=0.0, curves={}, error="")
         self.process = Process(run.operator, task.spectrum)
         self.trainer = Trainer(task.images, self.process, task.settings, run.seed, torch.device(task.device))
-        if task.checkpoint(run).exists():
-            self._restore()
+        self.team = self.trainer.team
         self.clock = self.saved_at = time.monotonic()
+        # The first worker's checkpoint goes to all, since they may share no disk.
+        if saved := self.team.gather(task.checkpoints.read(run.name) if self.team.leads else None)[0]:
+            self._restore(saved)
 
     def __iter__(self) -> Iterator[Report]:
         try:
-            yield from self._train_and_score()
+            yield from (r for r in self._train_and_score() if self.team.leads or r.run.state != "running")
         except (Diverged, NonFiniteFeatures) as error:
             yield Report(replace(self.run, state="diverged", error=f"{error} at step {self.run.step}"))
 
@@ -75,24 +85,42 @@ class Trial:
                 yield Report(self.run)
             if stop == self.run.step and stop in scored_steps:
                 samples_png = self._score()
-                yield Report(replace(self.run, state="complete" if stop == steps else "running"), samples_png)
+                if stop < steps:
+                    yield Report(self.run, samples_png)
+        weights = self.trainer.average.weights() if self.run.role == "train" else None
+        yield Report(replace(self.run, state="complete"), samples_png, weights)
 
     def _train_until(self, stop: int) -> None:
         count = stop - self.trainer.steps_done
-        loss = float(sum(self.trainer.step() for _ in range(count))) / count
+        total = sum((self.trainer.step() for _ in range(count)), torch.zeros((), device=self.trainer.device))
+        loss = float(self.team.mean(total)) / count
         self.run = replace(self.run, step=stop)
         if not math.isfinite(loss):
             raise Diverged("the loss is not finite")
         self._record({"loss": loss})
-        if self.clock - self.saved_at >= self.task.settings.run.checkpoint_seconds:
+        if self.team.leads and self.clock - self.saved_at >= self.task.settings.run.checkpoint_seconds:
             self._save()
 
     def _score(self) -> bytes:
-        task, process = self.task, self.process
-        samples = self.trainer.average.sample(task.settings.eval.samples, self.run.seed, task.sampler_steps)
-        snr = process.schedule.worst_final_snr(task.spectrum.power, process.weights())
-        self._record(task.scorer.score(samples) | {"worst_final_snr": snr})
+        shares = self.team.gather(self._sample_own_share())
+        if None in shares:
+            raise Diverged("the samples are not finite")
+        batches = [batch for turn in zip_longest(*shares) for batch in turn if batch]  # type: ignore[arg-type]
+        samples, features = (torch.cat(parts).to(self.trainer.device) for parts in zip(*batches, strict=True))
+        snr = self.process.schedule.worst_final_snr(self.task.spectrum.power, self.process.weights())
+        self._record(self.task.scorer.score(samples, features) | {"worst_final_snr": snr})
         return grid_png(samples)
+
+    def _sample_own_share(self) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+        """(Images, features) batches, or None: raising here would leave the other workers waiting."""
+        task = self.task
+        drawn = self.trainer.average.batches(
+            task.settings.eval.samples, self.run.seed, task.sampler_steps, self.team.share
+        )
+        try:
+            return [(batch.cpu(), task.scorer.network.features(batch, batch.device).cpu()) for batch in drawn]
+        except Diverged:
+            return None
 
     def _record(self, values: dict[str, float]) -> None:
         curves = dict(self.run.curves)
@@ -102,17 +130,15 @@ class Trial:
         self.run = replace(self.run, curves=curves, seconds=self.run.seconds + self.clock - before)
 
     def _save(self) -> None:
-        progress = json.dumps({"curves": self.run.curves, "seconds": self.run.seconds})
-        with atomically(self.task.checkpoint(self.run)) as scratch:
-            scratch.write_bytes(save(self.trainer.state(), {"version": CHECKPOINT_VERSION, "run": progress}))
+        progress = stamp(*CHECKPOINT_FORMAT, {"curves": self.run.curves, "seconds": self.run.seconds})
+        as_tensor = torch.frombuffer(bytearray(json.dumps(progress).encode()), dtype=torch.uint8)
+        self.task.checkpoints.write(self.run.name, save(self.trainer.state() | {"progress": as_tensor}))
         self.saved_at = self.clock
 
-    def _restore(self) -> None:
-        path = self.task.checkpoint(self.run)
-        self.trainer.restore(load_file(path))
-        with safe_open(path, "pt") as checkpoint:
-            progress = json.loads(checkpoint.metadata()["run"])
+    def _restore(self, saved: bytes) -> None:
+        tensors = load(saved)
+        progress = json.loads(tensors["progress"].numpy().tobytes())
+        self.trainer.restore(tensors)
         step = self.trainer.steps_done
-        self.run = replace(self.run, step=step, **progress)
-        self.clock = time.monotonic()
+        self.run = replace(self.run, step=step, curves=progress["curves"], seconds=progress["seconds"])
         self._record({"resumed_at_step": step})

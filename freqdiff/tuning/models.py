@@ -8,41 +8,42 @@ import torch
 from torch import Tensor
 
 from freqdiff.data.dataset import load_images
+from freqdiff.data.spectrum import Spectrum
 from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.files import require_empty
 from freqdiff.progress import progress_bar
-from freqdiff.runtime.placement import choose_device, usable_cores
+from freqdiff.runtime.placement import Placement, this_machine
 from freqdiff.settings.presets import flatten, override, preset_settings
-from freqdiff.settings.sections import RunSettings, Settings
+from freqdiff.settings.sections import Settings
 from freqdiff.tracking.registry import AnyOperator, find_operator
 from freqdiff.training.grid import to_picture
-from freqdiff.training.model import MODEL_FILE, Diverged, Model, read_about
+from freqdiff.training.model import MODEL_FILE, Diverged, Model, read_about, save_model
 from freqdiff.training.randomness import derive_seed
 from freqdiff.training.run import Report, Run
 from freqdiff.tuning.plan import Plan, plan
 from freqdiff.tuning.request import Location, Options, Prepared, Request
 from freqdiff.tuning.results import Evaluation
 from freqdiff.tuning.session import Session
-from freqdiff.tuning.watch import watching
 
 SCORES = "fid", "kid", "precision", "recall", "spectrum_error"
 
 
 class Train:
-    """One model in this process, on every core or one GPU. Running it again resumes it."""
+    """One model, with a machine's cores or a GPU to itself. Running it again resumes it."""
 
     def __init__(self, dataset: Location, operator: AnyOperator, out: Location, options: Options) -> None:
-        self.request = Request.check(dataset, options)
+        self.request = Request.check(dataset, options, flags={"run.parallel": 1})
         self.operator = find_operator(operator, self.request.store)
         self.out = Path(out).expanduser().resolve()
         if not (self.out / MODEL_FILE).exists():
-            _require_empty(self.out)
+            require_empty(self.out)
         if self.request.store.home.resolve().is_relative_to(self.out):
             raise InputError(
                 f"--out {out} would hold the --home folder too: give the model a folder of its own."
             )
 
     def plan(self) -> Plan:
-        return plan(self.request, _where(self.request), model=f"{self.operator}, saved in {self.out}")
+        return plan(self.request, model=f"{self.operator}, saved in {self.out}")
 
     def run(self) -> Evaluation:
         request, prepared = self.request, self.request.prepare()
@@ -62,25 +63,21 @@ class Train:
 
     def _train(self, prepared: Prepared, about: dict[str, Any]) -> None:
         settings = self.request.settings
+
+        def keep(ending: Report) -> None:
+            scores = {name: ending.run.score(name) for name in SCORES}
+            stored = about | {"validation": scores, "settings": settings.model_dump(exclude={"run"})}
+            save_model(self.out, ending, Spectrum.of(prepared.dataset), stored)
+
         with Session.open(self.request, prepared, "train", operator=about["operator"]) as session:
-            ledger = session.ledger
-            number = sum(run.settled for run in ledger.runs.values())
+            number = sum(run.settled for run in session.ledger.runs.values())
             run = Run(
                 f"train-{number:03}", "train", "", number, str(self.operator), derive_seed(settings.seed)
             )
-            torch.set_num_threads(self.request.placement.cores)
-            with watching(ledger, settings, "Training", 1) as watch:
-                watch(Report(run))
-                trial = prepared.task("validation", ledger.checkpoints).trial(run)
-                for report in trial:
-                    if report.run.state == "complete":  # saved first: the ledger then drops the checkpoint
-                        scores = {name: report.run.score(name) for name in SCORES}
-                        trial.trainer.average.save(
-                            self.out, about | {"validation": scores}, report.samples_png
-                        )
-                    watch(report)
-            if report.run.state == "diverged":
-                raise FreqdiffError(f"training diverged: {report.run.error}. Lower train.lr.")
+            session.execute("validation", iter([run]), 1, keep)
+            if (run := session.ledger.runs[run.name]).state != "complete":
+                remedy = " Lower train.lr." * (run.state == "diverged")
+                raise FreqdiffError(f"training {run.state}: {run.error}.{remedy}")
 
 
 class Evaluate:
@@ -94,16 +91,16 @@ class Evaluate:
         base = _saved_settings(self.target, options.get("settings")) if self.is_model else None
         if base and (preset := options.get("preset")):
             base = base.model_copy(update={"eval": preset_settings(preset).eval})
-        self.request = Request.check(dataset, options, base=base)
+        self.request = Request.check(dataset, options | {"local": True}, {"run.parallel": 1}, base)
 
     def plan(self) -> Plan:
-        lines = plan(self.request, _where(self.request), scoring=f"{self.target}, against the test split")
+        lines = plan(self.request, scoring=f"{self.target}, against the test split")
         unrelated = {"training", "record"} | (set() if self.is_model else {"score"})
         return {topic: text for topic, text in lines.items() if topic not in unrelated}
 
     def run(self) -> Evaluation:
         prepared, settings = self.request.prepare(), self.request.settings
-        torch.set_num_threads(self.request.placement.cores)
+        torch.set_num_threads(self.request.placement.threads)
         if self.is_model:
             model = Model.load(self.target, settings, torch.device(self.request.placement.device))
             drawn, real = tuple(model.process.spectrum.mean.shape), prepared.dataset.test.shape[1:]
@@ -126,14 +123,15 @@ def sample(folder: Location, count: int, seed: int, changes: Mapping[str, Any] |
         raise InputError(f"the number of samples should be at least 1, not {count}.")
     folder = Path(folder).expanduser()
     settings = override(_saved_settings(folder, changes), changes or {})
-    torch.set_num_threads(usable_cores(settings.run))
-    return _draw(Model.load(folder, settings, torch.device(choose_device(settings.run.device))), count, seed)
+    placement = Placement.on([this_machine()], settings.run).changed(parallel=1)
+    torch.set_num_threads(placement.threads)
+    return _draw(Model.load(folder, settings, torch.device(placement.device)), count, seed)
 
 
 def save_samples(
     folder: Location, count: int, seed: int, changes: Mapping[str, Any] | None, out: Path
 ) -> None:
-    _require_empty(out)
+    require_empty(out)
     batches = sample(folder, count, seed, changes)
     out.mkdir(parents=True, exist_ok=True)
     for number, image in enumerate(image for batch in batches for image in batch.numpy()):
@@ -152,20 +150,7 @@ def _draw(model: Model, count: int, seed: int) -> Iterator[Tensor]:
 
 
 def _saved_settings(folder: Path, changes: Mapping[str, Any] | None) -> Settings:
-    """A model's own settings, less those of the machine that trained it."""
     for key in flatten(changes or {}):
         if key.startswith(("network.", "train.", "recipe")):
             raise InputError(f"{key} was fixed when the model was trained: leave it out.")
-    settings = Settings.checked(read_about(folder).get("settings"), str(folder / MODEL_FILE))
-    return settings.model_copy(update={"run": RunSettings()})
-
-
-def _where(request: Request) -> str:
-    return "one GPU" if request.placement.gpus else f"CPU, {request.placement.cores} cores"
-
-
-def _require_empty(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(
-            f"{folder} is not an empty folder, and nothing in it is overwritten: choose another --out."
-        )
+    return Settings.checked(read_about(folder).get("settings"), str(folder / MODEL_FILE))

@@ -11,15 +11,16 @@ from freqdiff.tuning.space import Space
 Plan = dict[str, str]
 
 
-def plan(request: Request, runs_on: str, **work: str) -> Plan:
+def plan(request: Request, launcher: str = "", **work: str) -> Plan:
     settings, scoring = request.settings, request.settings.eval
     training = f"{settings.train.steps:,} steps of {settings.train.batch} images, recipe {settings.recipe}"
+    extractor = f"{scoring.extractor} at {scoring.input_px} px"
     return {
         "data": request.source.name,
-        "runs on": f"this machine: {runs_on}",
+        "runs on": f"{request.placement}{launcher}",
         **work,
         "training": f"preset {request.preset}: {training}",
-        "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {scoring.extractor} at {scoring.input_px} px",
+        "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {extractor}",
         "downloads": "\n".join(map(str, request.downloads())) or "none",
         "record": "the MLflow server in MLFLOW_TRACKING_URI"
         if request.store.is_server
@@ -32,12 +33,12 @@ def search_plan(request: Request, spaces: Sequence[Space]) -> Plan:
     confirm = _confirmation(request, "one candidate and white noise", 1)
     if request.settings.confirm.seeds and (count := request.settings.confirm.control_trials):
         confirm += f"\ncontrols: white with gain tuned, and with dc_gain tuned, in {count} trials each"
-    return plan(request, _workers(request), trials=trials, confirm=confirm)
+    return plan(request, _launcher(request), trials=trials, confirm=confirm)
 
 
 def comparison_plan(request: Request, challengers: Sequence[str], baseline: str) -> Plan:
     who = f"{', '.join(challengers)} against {baseline}"
-    return plan(request, _workers(request), compare=_confirmation(request, who, len(challengers)))
+    return plan(request, _launcher(request), compare=_confirmation(request, who, len(challengers)))
 
 
 def announce(lines: Plan) -> None:
@@ -46,9 +47,8 @@ def announce(lines: Plan) -> None:
         console.print(f"  {topic:<10} " + text.replace("\n", "\n" + " " * 13))
 
 
-def _workers(request: Request) -> str:
-    launcher = "each a Ray Train job" if request.settings.launcher == "train" else "in reused Ray Tune actors"
-    return f"{request.placement}, {launcher}"
+def _launcher(request: Request) -> str:
+    return ", under Ray Train" if request.settings.uses_train else ", in reused Ray Tune actors"
 
 
 def _confirmation(request: Request, who: str, challengers: int) -> str:

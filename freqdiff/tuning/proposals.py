@@ -10,6 +10,7 @@ from freqdiff.training.run import Run
 from freqdiff.tuning.space import Range, Space
 
 MOST_RUNS_MODELLED = 80  # a Gaussian process costs the cube of this
+MOST_RUNNING_FOR_GP = 12  # with more slots to feed, its second a proposal would leave them idle
 
 
 def observations(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
@@ -35,7 +36,9 @@ def propose(space: Space, runs: Sequence[Run], metric: str, seed: int) -> Operat
 
 
 def next_space(spaces: Sequence[Space], runs: Sequence[Run], metric: str, budget: int) -> Space:
-    """Families take turns for half the budget. Then the leaders get more, and the little tried a benefit of doubt."""
+    """Families take turns for half the budget. Then leaders get more, and the little tried a chance."""
+    if len(spaces) == 1:
+        return spaces[0]
     tried = {space.name: [run for run in runs if run.group == space.name] for space in spaces}
     scores = {name: [value for _, value in observations(own, metric)] for name, own in tried.items()}
     complete = {name for name, own in tried.items() if any(run.state == "complete" for run in own)}
@@ -68,7 +71,13 @@ def _ask_optuna(space: Space, known: list[tuple[Run, float]], running: list[Run]
         else CategoricalDistribution(d.values)
         for name, d in space.searched.items()
     }
-    study = optuna.create_study(sampler=optuna.samplers.GPSampler(seed=seed % 2**32, n_startup_trials=0))
+    if len(running) <= MOST_RUNNING_FOR_GP:
+        sampler: optuna.samplers.BaseSampler = optuna.samplers.GPSampler(
+            seed=seed % 2**32, n_startup_trials=0
+        )
+    else:
+        sampler = optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=0, constant_liar=True)
+    study = optuna.create_study(sampler=sampler)
     for run, value in [*known, *((run, None) for run in running)]:
         state = TrialState.RUNNING if value is None else TrialState.COMPLETE
         params = space.values(run.operator)

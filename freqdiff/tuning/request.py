@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import call
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
@@ -11,13 +12,15 @@ from freqdiff.data.dataset import prepare
 from freqdiff.data.sources import Source, find_source
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.errors import InputError, unknown
-from freqdiff.metrics.scorer import Scorer
+from freqdiff.metrics.scorer import Runner, Scorer
 from freqdiff.metrics.weights import find_weights, pending_downloads
 from freqdiff.progress import Download, console
-from freqdiff.runtime.placement import Placement, choose_device
+from freqdiff.runtime.cluster import cluster_address, survey
+from freqdiff.runtime.placement import Placement, this_machine
 from freqdiff.settings.presets import flatten, override, preset_settings
 from freqdiff.settings.sections import Settings
 from freqdiff.tracking.store import Store
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.protocol import Protocol, slug
 from freqdiff.training.trial import Task
 
@@ -41,6 +44,7 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Request:
+    dataset: str
     source: Source
     preset: str
     settings: Settings
@@ -58,8 +62,11 @@ class Request:
             raise unknown("keyword", key, Options.__annotations__)
         changes = flatten(options.get("settings") or {})
         flags = {"recipe": options.get("recipe"), "seed": options.get("seed"), **flags}
+        flags |= {"run.workers": options.get("workers"), "run.storage": options.get("storage")}
         changes |= {key: value for key, value in flags.items() if value is not None}
-        on_gpu = choose_device(changes.get("run.device", "auto")) == "cuda"
+        address = None if options.get("local") else cluster_address()
+        nodes = survey(address) if address else [this_machine()]
+        on_gpu = changes.get("run.device") != "cpu" and any(node.gpus for node in nodes)
         preset = options.get("preset") or ("standard" if on_gpu else "quick")
         settings = override(base or preset_settings(preset), changes)
         if (name := options.get("name")) is not None and name != slug(name):
@@ -74,7 +81,11 @@ class Request:
             raise InputError(f"--home {store.home} is a file: give a folder.")
         named = str(dataset.expanduser().absolute()) if isinstance(dataset, Path) else dataset
         source = find_source(named, settings.data, data_dir)
-        return cls(source, preset, settings, Placement.on_this_machine(settings.run), store, name, data_dir)
+        if not source.named and not named.startswith("hf:"):
+            named = str(Path(named).expanduser().absolute())
+        return cls(
+            named, source, preset, settings, Placement.on(nodes, settings.run, address), store, name, data_dir
+        )
 
     def downloads(self) -> list[Download]:
         return pending_downloads(self.settings.eval.extractor, self.data_dir) + self.source.downloads()
@@ -84,7 +95,9 @@ class Request:
         weights = find_weights(self.settings.eval.extractor, self.data_dir)
         dataset = prepare(self.source)
         channels, height, width = dataset.train.shape[1:]
-        counts = f"{len(dataset.train):,} train, {len(dataset.validation):,} validation, {len(dataset.test):,} test"
+        counts = ", ".join(
+            f"{len(getattr(dataset, split)):,} {split}" for split in ("train", "validation", "test")
+        )
         console.print(f"Images: {counts}; {height}×{width}, {'grey' if channels == 1 else 'colour'}.")
         for note in dataset.notes:
             console.print(note)
@@ -97,29 +110,36 @@ class Prepared:
     def __init__(self, protocol: Protocol, weights: Path) -> None:
         self.protocol, self.weights = protocol, weights
         self.dataset, self.settings = protocol.dataset, protocol.settings
+        self._scorers: dict[str, Scorer] = {}
 
     @property
     def size(self) -> tuple[int, int]:
         return self.dataset.train.shape[2], self.dataset.train.shape[3]
 
-    def scorer(self, split: str) -> Scorer:
+    def scorer(self, split: str, on: Runner = call) -> Scorer:
         scoring = self.settings.eval
-        reference = getattr(self.dataset, split)[: scoring.references]
-        key = f"{self.dataset.fingerprint}/{split}"
-        return Scorer.build(scoring.extractor, scoring.input_px, self.weights, reference, key)
+        if split not in self._scorers:
+            reference = np.asarray(getattr(self.dataset, split)[: scoring.references])
+            key = f"{self.dataset.fingerprint}/{split}"
+            self._scorers[split] = Scorer.build(
+                scoring.extractor, scoring.input_px, self.weights, reference, key, on
+            )
+        return self._scorers[split]
 
-    def real_score(self, split: str, count: int | None = None) -> dict[str, float]:
+    def real_score(self, split: str, count: int | None = None, on: Runner = call) -> dict[str, float]:
         """What real training images score: the floor that sample counts this small impose."""
-        return self.scorer(split).real_floor(self.dataset.train[: count or self.settings.eval.samples])
+        real = np.asarray(self.dataset.train[: count or self.settings.eval.samples])
+        return self.scorer(split).real_floor(real, on)
 
-    def task(self, split: str, checkpoints: Path) -> Task:
+    def task(self, split: str, checkpoints: Checkpoints, threads: int, on: Runner = call) -> Task:
         return Task(
             images=np.asarray(self.dataset.train),  # a plain array, which Ray shares without a copy
             spectrum=Spectrum.of(self.dataset),
-            scorer=self.scorer(split),
+            scorer=self.scorer(split, on),
             settings=self.settings,
             sampler_steps=self.protocol.sampler_steps(split),
             evaluations=1 if split == "test" else self.settings.run.evaluations,
             device=self.protocol.device,
+            threads=threads,
             checkpoints=checkpoints,
         )

@@ -9,6 +9,7 @@ from freqdiff.report.findings import WHITE, Axis, Findings
 from freqdiff.tracking.registry import AnyOperator, find_operator, model_uri
 from freqdiff.tuning.confirmation import HOLDER_TITLE, WHITE_TITLE, confirm, look_at
 from freqdiff.tuning.plan import Plan, comparison_plan, search_plan
+from freqdiff.tuning.repeat import comparison_files, search_files
 from freqdiff.tuning.request import Location, Options, Request
 from freqdiff.tuning.results import Comparison, SearchResult
 from freqdiff.tuning.session import Session
@@ -44,7 +45,10 @@ class Search:
             if count := study.remaining():
                 session.execute("validation", study.runs(), count)
             findings, best = self._confirm_and_register(session, study.choices())
-            report = session.publish(findings)
+            seeds = findings.duels[0].seeds if findings.duels else 0
+            report = session.publish(
+                findings, search_files(request, self.spaces, len(findings.trials), seeds)
+            )
         uri = model_uri(prepared.protocol.name)
         return SearchResult(findings, request.store.uri, report, uri, parse_operator(best) if best else None)
 
@@ -88,7 +92,7 @@ class Search:
 
 
 class Compare:
-    """White noise is the baseline if it is among the operators, or if only one is given; else the first is."""
+    """The baseline is white noise if that is among the operators or only one is given, else the first."""
 
     def __init__(
         self, dataset: Location, operators: Sequence[AnyOperator], seeds: int | None, options: Options
@@ -119,4 +123,5 @@ class Compare:
             findings = Findings(
                 name, prepared.protocol, duels, session.samples(specs), session.floors("test")
             )
-            return Comparison(findings, self.request.store.uri, session.publish(findings))
+            repeat = comparison_files(self.request, [self.baseline, *self.challengers], look.seeds)
+            return Comparison(findings, self.request.store.uri, session.publish(findings, repeat))

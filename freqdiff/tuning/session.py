@@ -1,6 +1,6 @@
 """A job in progress: its ledger locked, MLflow following it, and Ray ready if it is needed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +9,12 @@ from typing import Any, Self
 from freqdiff.files import digest
 from freqdiff.progress import console
 from freqdiff.report.findings import Findings
-from freqdiff.runtime.pool import Pool
+from freqdiff.runtime.pool import Pool, run_here
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.recorder import Recorder
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.protocol import slug
-from freqdiff.training.run import Run
+from freqdiff.training.run import Report, Run
 from freqdiff.tuning.request import Prepared, Request
 from freqdiff.tuning.watch import watching
 
@@ -22,6 +23,7 @@ from freqdiff.tuning.watch import watching
 class Session:
     prepared: Prepared
     ledger: Ledger
+    checkpoints: Checkpoints
     recorder: Recorder
     pool: Pool
 
@@ -34,22 +36,39 @@ class Session:
         with (
             Ledger.open(request.store.home / "searches" / name, identity) as ledger,
             Recorder(request.store, ledger, prepared.protocol) as recorder,
-            Pool(request.placement, request.settings.launcher, ledger.folder) as pool,
+            Pool(request.placement, request.settings.uses_train, ledger.folder) as pool,
         ):
             done = sum(run.settled for run in ledger.runs.values())
             console.print(f"Found {name}, with {done} runs done." if ledger.runs else f"Starting {name}.")
             try:
-                yield cls(prepared, ledger, recorder, pool)
+                yield cls(prepared, ledger, _checkpoints(request, ledger), recorder, pool)
             except BaseException as error:
                 if not isinstance(error, Exception):
                     console.print("Stopping. Nothing that finished is lost, and the same command carries on.")
                 raise
 
-    def execute(self, split: str, runs: Iterator[Run], count: int) -> None:
-        task = self.prepared.task(split, self.ledger.checkpoints)
-        label = "Confirming" if split == "test" else "Searching"
-        with watching(self.ledger, self.prepared.settings, label, count) as watch:
-            self.pool.run(task, runs, watch)
+    def execute(
+        self, split: str, runs: Iterator[Run], count: int, keep: Callable[[Report], None] | None = None
+    ) -> None:
+        """`keep` takes a final model, before the ledger calls its run done and the checkpoint goes."""
+        placement = self.pool.placement
+        if self.prepared.settings.run.storage:
+            self.checkpoints.check_writable()
+        task = self.prepared.task(split, self.checkpoints, placement.threads, self.pool.call)
+        self.prepared.real_score(split, on=self.pool.call)  # cached now, while a cluster's GPU is at hand
+        label = "Training" if keep else "Confirming" if split == "test" else "Searching"
+        with watching(self.prepared.settings, label, count) as watch:
+
+            def listen(report: Report) -> None:
+                if keep and report.weights:
+                    keep(report)
+                self.ledger.put(report)
+                if report.run.settled:
+                    self.checkpoints.delete(report.run.name)
+                watch(report.run)
+
+            alone = keep and not placement.address and placement.settings.workers == 1
+            (run_here if alone else self.pool.run)(task, runs, listen)
 
     def samples(self, specs: Sequence[str]) -> dict[str, Path]:
         """A grid for each operator: its first fresh seed's if it has one, and never the luckiest."""
@@ -65,7 +84,7 @@ class Session:
             split: self.prepared.real_score(split)[self.prepared.settings.eval.objective] for split in splits
         }
 
-    def publish(self, findings: Findings) -> Path:
+    def publish(self, findings: Findings, repeat: Mapping[str, str]) -> Path:
         """Write the report, unless these very findings have one, and put it on the parent run."""
         from freqdiff.report.page import PAGE_FILE, write_report
         from freqdiff.tracking.publish import edition, publish_report
@@ -74,7 +93,15 @@ class Session:
         if not (
             marker.exists() and marker.read_text() == edition(findings) and (folder / PAGE_FILE).exists()
         ):
-            write_report(findings, list(self.ledger.runs.values()), folder)
+            write_report(findings, self.ledger.of_role("confirm"), folder)
+            for name, text in repeat.items():
+                (folder / name).write_text(text, encoding="utf-8")
             marker.write_text(edition(findings))
         self.recorder.when_caught_up(lambda mirror: publish_report(mirror, findings, folder))
         return folder / PAGE_FILE
+
+
+def _checkpoints(request: Request, ledger: Ledger) -> Checkpoints:
+    if request.settings.run.storage or request.placement.address:
+        return Checkpoints(request.settings.run.storage, f"freqdiff-{ledger.id}")
+    return Checkpoints(str(ledger.folder / "checkpoints"))

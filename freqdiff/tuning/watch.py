@@ -1,4 +1,4 @@
-"""Takes each report of a phase to the ledger and the terminal."""
+"""A phase's progress on the terminal."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,33 +8,33 @@ from datetime import timedelta
 from freqdiff.progress import console, progress_bar
 from freqdiff.report import words
 from freqdiff.settings.sections import Settings
-from freqdiff.tracking.ledger import Ledger
-from freqdiff.training.run import Report
+from freqdiff.training.run import Run
 
 
 @contextmanager
-def watching(ledger: Ledger, settings: Settings, label: str, count: int) -> Iterator["Watch"]:
+def watching(settings: Settings, label: str, count: int) -> Iterator["Watch"]:
     console.print(f"{label}: {count} run{'s' * (count > 1)} to go.")
     with progress_bar(label, count) as advance:
-        yield Watch(ledger, settings, count, advance)
+        yield Watch(settings, count, advance)
 
 
 class Watch:
-    def __init__(
-        self, ledger: Ledger, settings: Settings, count: int, advance: Callable[[float], None]
-    ) -> None:
-        self.ledger, self.settings = ledger, settings
-        self.count, self.advance = count, advance
+    def __init__(self, settings: Settings, count: int, advance: Callable[[float], None]) -> None:
+        self.settings, self.count, self.advance = settings, count, advance
+        # In passes through the network, a training image costs about three.
+        training, sampling = (
+            3 * settings.train.steps * settings.train.batch,
+            settings.eval.samples * settings.eval.steps,
+        )
+        self.training_share = training / (training + sampling)
         self.spoke = time.monotonic()
         self.first: tuple[float, float] | None = None  # (time, done): the pace is measured after start-up
         self.shares: dict[str, float] = {}
         self.done = 0.0
 
-    def __call__(self, report: Report) -> None:
-        self.ledger.put(report)
-        run, metric = report.run, self.settings.eval.objective
-        # The last fifth stands for sampling and scoring.
-        share = 0.8 * run.step / self.settings.train.steps if run.state == "running" else 1.0
+    def __call__(self, run: Run) -> None:
+        metric = self.settings.eval.objective
+        share = self.training_share * run.step / self.settings.train.steps if run.state == "running" else 1.0
         gained = share - self.shares.get(run.name, 0.0)
         self.shares[run.name], self.done = share, self.done + gained
         self.advance(gained)

@@ -1,0 +1,63 @@
+"""The findings as tables: Parquet and CSV to analyse, LaTeX to publish."""
+
+import re
+import statistics
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from freqdiff.metrics.duel import Duel, Side
+from freqdiff.report import words
+from freqdiff.report.findings import Findings
+from freqdiff.training.run import Run
+
+LATEX_WORDS = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+
+
+def runs_table(runs: Sequence[Run]) -> pa.Table:
+    rows = [
+        {"number": run.number, "role": run.role, "split": run.split, "state": run.state, "operator": run.spec}
+        | {"family": run.operator.family, **run.operator.parameters, "seed": run.seed, "seconds": run.seconds}
+        | {name: run.score(name) for name in run.curves}
+        for run in runs
+    ]
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return pa.table({name: [row.get(name) for row in rows] for name in columns})
+
+
+def latex_table(findings: Findings) -> str:
+    """One row a duel. Needs the booktabs package."""
+    metric = findings.metric.upper()
+    caption = (
+        f"{findings.protocol.dataset.name}, {words.budget(findings)}. Mean and standard error over "
+        f"{findings.duels[0].seeds} seeds; {100 - 200 * findings.duels[0].error:.4g} % Welch intervals. "
+        f"{words.measurement(findings, 'test')}"
+    )
+    header = ["Operator", metric, "Against", metric, "Change", "Verdict"]
+    lines = [r"\begin{table}", r"\centering", rf"\caption{{{_escaped(caption)}}}", r"\begin{tabular}{lrlrrl}"]
+    lines += [r"\toprule", _row(header), r"\midrule", *(_row(_cells(duel)) for duel in findings.duels)]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+
+
+def _cells(duel: Duel) -> list[str]:
+    def side(side: Side) -> list[str]:
+        if len(side.scores) < 2:
+            return [_escaped(side.spec), "diverged"]
+        error = statistics.stdev(side.scores) / len(side.scores) ** 0.5
+        note = f" ({side.diverged} diverged)" * bool(side.diverged)
+        return [_escaped(side.spec), rf"{words.figure(side.mean)} $\pm$ {error:.2g}{note}"]
+
+    change = ""
+    if gap := duel.difference:
+        change = "{} ({} to {})".format(
+            *(words.change(duel.metric, v) for v in (gap.estimate, gap.low, gap.high))
+        )
+    return [*side(duel.challenger), *side(duel.rival), _escaped(change), duel.verdict]
+
+
+def _row(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\~^&%$#_{}]", lambda match: LATEX_WORDS.get(match[0], "\\" + match[0]), text)

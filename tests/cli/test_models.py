@@ -1,0 +1,114 @@
+"""Train, sample and evaluate, for real."""
+
+import io
+import json
+import re
+import shutil
+from contextlib import redirect_stdout
+
+import numpy as np
+import pytest
+import torch
+
+import freqdiff
+from freqdiff import InputError
+from freqdiff.cli import run
+from freqdiff.training.trial import Trial
+from tests.support import ROOT, TINY
+
+OPERATOR = "power_law:alpha=-0.5"
+
+
+def as_json(*arguments):
+    with redirect_stdout(io.StringIO()) as out:
+        assert run([*map(str, arguments), "--json"]) == 0
+    return json.loads(out.getvalue())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, inception_weights):
+    folder = tmp_path_factory.mktemp("work")
+    (folder / "tiny.yaml").write_text(json.dumps(TINY))
+    return folder
+
+
+def train(folder, out, *more):
+    flags = ["--dataset", "mnist-5k", "--settings", folder / "tiny.yaml", "--home", folder / "home"]
+    return as_json("train", *flags, "--operator", OPERATOR, "--out", folder / out, *more)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    train(folder, "model")
+    return folder / "model"
+
+
+def test_a_model_is_safetensors_and_versioned_json(model):
+    assert {path.suffix for path in model.iterdir()} == {".json", ".safetensors", ".png"}
+    assert {json.loads(path.read_text())["version"] for path in model.glob("*.json")} == {1}
+    assert str(freqdiff.load_operator(model)) == OPERATOR
+
+
+def test_an_interrupted_training_ends_in_the_same_model(model, folder, monkeypatch):
+    def interrupt(trial):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trial, "_score", interrupt)
+        settings = TINY | {"run.checkpoint_seconds": 0}
+        freqdiff.train("mnist-5k", OPERATOR, folder / "again", home=folder / "home", settings=settings)
+    assert list(folder.glob("home/searches/*/checkpoints/*"))
+    assert train(folder, "again") == train(folder, "model")
+    assert (folder / "again/weights.safetensors").read_bytes() == (model / "weights.safetensors").read_bytes()
+    assert not list(folder.glob("home/searches/*/checkpoints/*"))
+
+
+def test_samples_on_disk_score_as_the_model_does(model, folder):
+    assert as_json("sample", model, "-n", 16, "--out", folder / "samples")["count"] == 16
+    assert torch.equal(freqdiff.load_images(folder / "samples"), freqdiff.sample(model, 16))
+    assert not torch.equal(freqdiff.sample(model, 2), freqdiff.sample(model, 2, seed=1))
+    from_model = as_json("evaluate", model, "--dataset", "mnist-5k")
+    from_files = as_json(
+        "evaluate", folder / "samples", "--dataset", "mnist-5k", "--settings", folder / "tiny.yaml"
+    )
+    assert (from_files["fid"], from_files["kid"]) == pytest.approx((from_model["fid"], from_model["kid"]))
+    assert from_model["fid"] > from_model["real_images"]["fid"] > 0
+
+
+def test_nothing_is_overwritten(model, folder):
+    before = {path: path.read_bytes() for path in model.iterdir()}
+    with pytest.raises(InputError, match="already holds a model with other settings"):
+        freqdiff.train("mnist-5k", "white", model, home=folder / "home", settings=TINY)
+    with pytest.raises(InputError, match="not an empty folder"):
+        freqdiff.train("mnist-5k", "white", folder, settings=TINY)
+    assert run(["sample", str(model), "-n", "1", "--out", str(model)]) == 2
+    assert {path: path.read_bytes() for path in model.iterdir()} == before
+
+
+def test_a_pickle_in_place_of_the_weights_is_refused(model, tmp_path):
+    shutil.copytree(model, tmp_path / "model")
+    torch.save({}, tmp_path / "model" / "weights.safetensors")
+    with pytest.raises(InputError, match="damaged or incomplete"):
+        freqdiff.sample(tmp_path / "model", 1)
+
+
+def test_small_non_square_colour_images_train(folder, tmp_path):
+    np.save(tmp_path / "own.npy", np.random.default_rng(0).integers(0, 256, (300, 9, 14, 3), np.uint8))
+    result = freqdiff.train(
+        tmp_path / "own.npy", "white", tmp_path / "model", home=folder / "home", settings=TINY
+    )
+    assert result.fid > 0
+    assert freqdiff.sample(tmp_path / "model", 2).shape == (2, 3, 9, 14)
+
+
+def test_the_manuals_own_loop_runs(digits, tmp_path, monkeypatch):
+    (example,) = re.findall(
+        r"```python\n(.*?sample_unet.*?)```", (ROOT / "docs/own-loop.md").read_text(), re.S
+    )[:1]
+    np.save(tmp_path / "pictures.npy", digits.train[:64])
+    freqdiff.save_operator(freqdiff.PowerLaw(-1), tmp_path / "operator.json")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(example.replace("range(1000)", "range(2)").replace("n=16", "n=2, steps=3"), names)
+    assert (names["samples"].shape, names["samples"].dtype) == ((2, 1, 32, 32), torch.uint8)
+    assert names["unet"].training

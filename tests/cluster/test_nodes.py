@@ -1,0 +1,95 @@
+"""Searches on stock Ray nodes: S3, Ray Train across nodes, submitted jobs, and workers that never come."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from tests.nodes import RAY, own_network
+from tests.support import ROOT
+
+SHORT = ["--family", "power_law", "--trials", "2", "--set", "confirm.seeds=0"]
+SAVING = ["--set", "train.steps=300", "--set", "run.checkpoint_seconds=0"]
+
+
+@pytest.fixture
+def nodes(shell):
+    with own_network(shell) as nodes:
+        yield nodes
+
+
+@pytest.mark.skipif(not shutil.which("rclone"), reason="needs rclone 1.65 or later as the S3 server")
+def test_a_trial_of_two_workers_on_a_lost_node_resumes_from_s3(nodes, shell):
+    bucket = shell.folder / "s3" / "bucket"
+    bucket.mkdir(parents=True)
+    nodes.environment |= {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret"}
+    nodes.start(
+        "rclone", "serve", "s3", bucket.parent, "--addr", "127.0.0.1:9000", "--auth-key", "key,secret"
+    )
+    nodes.head("--num-cpus=1", "--include-dashboard=false")
+    worker = nodes.worker("--num-cpus=1")
+    endpoint = "?endpoint_override=127.0.0.1:9000&scheme=http&region=us-east-1"
+
+    refused = nodes.search(*SHORT, "--storage", f"s3://missing{endpoint}", "--name", "refused")
+    assert refused.wait() == 2
+    assert "cannot write to --storage" in refused.err.read_text()
+
+    driver = nodes.search(
+        *SHORT, *SAVING, "--workers", "2", "--storage", f"s3://bucket/checkpoints{endpoint}"
+    )
+    driver.wait_for(lambda: list(bucket.rglob("trial-000.safetensors")))
+    worker.end()
+    nodes.worker("--num-cpus=1")
+    assert [trial["state"] for trial in driver.result()["trials"]] == ["complete"] * 2
+    assert 0 < shell.runs()["trial-000"]["curves"]["resumed_at_step"][0][1] < 300
+    assert not list(bucket.rglob("*.safetensors"))
+
+
+def test_a_submitted_job_keeps_its_record_in_the_heads_home(nodes, shell):
+    nodes.head("--num-cpus=1", "--dashboard-agent-listen-port=52365")
+    search = [
+        sys.executable,
+        ROOT / "jobs/search.py",
+        "--dataset",
+        "mnist-5k",
+        "--settings",
+        shell.folder / "tiny.yaml",
+    ]
+    (shell.folder / "work").mkdir()
+    job = nodes.start(
+        RAY,
+        "job",
+        "submit",
+        "--address",
+        "http://127.0.0.1:8265",
+        "--working-dir",
+        "work",
+        "--",
+        *search,
+        *SHORT,
+    )
+    assert job.wait() == 0, job.out.read_text()
+    assert "the Ray cluster at" in job.out.read_text()
+    assert [run["state"] for run in shell.runs().values()] == ["complete"] * 2
+
+
+def test_a_head_with_no_worker_asks_for_gpus_and_does_not_wait_for_ever(nodes, shell):
+    nodes.head("--num-cpus=0", "--include-dashboard=false")
+    types = {"head": {"resources": {"CPU": 0}}, "gpu": {"resources": {"CPU": 4, "GPU": 1}, "max_workers": 2}}
+    cluster = {"head_node_type": "head", "available_node_types": types, "max_workers": 2}
+    (shell.folder / "ray_bootstrap_config.yaml").write_text(json.dumps(cluster))
+    search = [sys.executable, ROOT / "jobs/search.py", "--dataset", "mnist-5k", "--family", "power_law"]
+
+    never = nodes.start(*search, "--workers", "4")
+    assert (never.wait(), "needs a GPU each, but the cluster has 2" in never.err.read_text()) == (2, True)
+
+    driver = nodes.start(*search, "--set", "run.wait_minutes=0.5")
+    driver.wait_for(lambda: "Waiting for the cluster to start a worker" in driver.err.read_text())
+    status = nodes.start(RAY, "status")
+    assert status.wait() == 0
+    assert "'GPU': 0.333" in status.out.read_text()
+    assert driver.wait() == 1
+    assert "preset standard" in driver.err.read_text()
+    assert "no worker came in 0.5 minutes" in driver.err.read_text()
+    assert (shell.folder / "freqdiff-runs/searches").is_dir()

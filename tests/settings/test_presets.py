@@ -1,0 +1,50 @@
+import re
+
+import pytest
+
+from freqdiff.settings.presets import (
+    flatten,
+    override,
+    parse_assignments,
+    preset_settings,
+    read_settings_file,
+)
+from tests.support import ROOT
+
+
+def typed(*assignments):
+    return override(preset_settings("quick"), parse_assignments(assignments))
+
+
+def test_values_are_read_as_people_type_them():
+    settings = typed("train.lr=1e-3", "train.steps=1e4", "network.widths=[8, 16]", "data.size=32x48")
+    assert (settings.train.lr, settings.train.steps) == (0.001, 10_000)
+    assert (settings.network.widths, settings.data.size) == ((8, 16), (32, 48))
+
+
+def test_a_file_may_nest_or_dot_its_keys(tmp_path):
+    path = tmp_path / "settings.yaml"
+    path.write_text(
+        "train:\n  lr: 1e-3\neval.samples: 50\nconfirm:\n  # seeds: 9\n", "utf-8-sig", newline="\r\n"
+    )
+    assert override(preset_settings("quick"), read_settings_file(path)) == typed(
+        "train.lr=0.001", "eval.samples=50"
+    )
+
+
+def test_presets_choose_their_launcher_and_confirmation():
+    chosen = [
+        (s.launcher, s.confirm.seeds, s.confirm.control_trials > 0)
+        for s in map(preset_settings, ["quick", "standard", "paper"])
+    ]
+    assert chosen == [("inline", 3, False), ("train", 5, True), ("train", 5, True)]
+
+
+@pytest.mark.parametrize("change", ["search.trials=99", "confirm.seeds=9", "launcher=train", "run.cores=1"])
+def test_how_much_and_where_are_no_part_of_a_score(change):
+    assert typed(change).scored() == typed().scored() != typed("train.batch=3").scored()
+
+
+def test_every_setting_is_in_the_manual():
+    documented = set(re.findall(r"`([a-z_.]+)`", (ROOT / "docs" / "settings.md").read_text()))
+    assert set(flatten(typed().model_dump())) <= documented

@@ -1,0 +1,40 @@
+"""What tests in several folders share."""
+
+from pathlib import Path
+
+import pytest
+
+from freqdiff.noise.families import FAMILIES
+from freqdiff.settings.presets import override, preset_settings
+from freqdiff.tuning.space import shipped_space
+
+ROOT = Path(__file__).parents[1]
+
+# The real path at a size that takes a second.
+TINY = {
+    "network": {"widths": [8, 8], "unshuffle": 2},
+    "train": {"steps": 12, "batch": 4},
+    "eval": {"samples": 16, "references": 32, "steps": 3, "input_size": 43},
+    "search": {"trials": 3},
+    "confirm": {"seeds": 2},
+    "run": {"device": "cpu", "cores": 1},
+}
+
+# An off-centre point of each shipped space, so that a new family is tested unasked.
+every_family = pytest.mark.parametrize(
+    "operator",
+    [(space := shipped_space(family)).at([0.85] * len(space.searched)) for family in FAMILIES],
+    ids=FAMILIES,
+)
+
+
+def tiny_settings(**changes):
+    """Keywords write `train.steps` as `train__steps`."""
+    dotted = {key.replace("__", "."): value for key, value in changes.items()}
+    return override(override(preset_settings("quick"), TINY), dotted)
+
+
+def shared_data(name):
+    if not (path := ROOT.parent / "shared" / "data" / name).exists():
+        pytest.skip(f"the real sample data (../shared/data/{name}) is absent")
+    return path

@@ -1,0 +1,181 @@
+"""Whole searches against real MLflow, with scores that the test chooses."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import freqdiff
+from freqdiff import InputError, White, cli
+from freqdiff.runtime.pool import Pool
+from freqdiff.tracking.export import export_search
+from freqdiff.tracking.registry import BestIsWhite
+from freqdiff.tracking.store import Store, load_mlflow
+from freqdiff.training.run import Report
+from tests.stand_ins import scored
+from tests.support import TINY
+
+FID = {"white": 20, "power_law": 15, "exp_decay": 17, "band_pass": 25, "two_band": 10}
+
+
+@pytest.fixture(scope="module")
+def empty_database(tmp_path_factory):
+    store = Store.of(tmp_path_factory.mktemp("empty"))
+    store.connect().search_experiments()
+    return store.database
+
+
+@pytest.fixture
+def home(tmp_path, empty_database):
+    shutil.copy(empty_database, tmp_path)
+    return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def trained(monkeypatch, inception_weights):
+    done = []
+
+    def run(pool, task, runs, listen):
+        for run in runs:
+            done.append(run)
+            listen(Report(run))
+            listen(scored(run, FID[run.operator.family]))
+
+    monkeypatch.setattr(Pool, "run", run)
+    return done
+
+
+@pytest.fixture
+def search(home):
+    def search(family, dataset="mnist-5k", name=None, **settings):
+        changes = TINY | {key.replace("__", "."): value for key, value in settings.items()}
+        return freqdiff.search(dataset, family, home=home, name=name, settings=changes)
+
+    return search
+
+
+def test_best_moves_only_by_beating_the_holder(search, home, trained):
+    def holders(result):
+        uris = result.model_uri, result.model_uri.replace("@best", "@candidate")
+        return [freqdiff.load_operator(uri, result.tracking_uri) for uri in uris]
+
+    loser = search("band_pass")
+    assert (loser.verdict, loser.best) == ("worse", White())
+    with pytest.warns(BestIsWhite, match="still white noise"):
+        assert holders(loser) == [White(), loser.operator]
+
+    first = search("power_law")
+    assert (first.verdict, holders(first)) == ("better", [first.operator] * 2)
+
+    second = search("exp_decay")
+    assert [duel.verdict for duel in second.duels] == ["better", "worse"]
+    assert holders(second) == [first.operator, second.operator]
+    assert len({run.seed for run in trained if run.role == "confirm" and run.operator == first.operator}) == 4
+
+    third = search("two_band")
+    assert (third.best, holders(third)) == (third.operator, [third.operator] * 2)
+
+    count = len(trained)
+    assert search("power_law").best == third.operator
+    assert (len(trained), holders(third)) == (count, [third.operator] * 2)
+
+    client = Store.of(home).connect()
+    (model,) = client.search_registered_models()
+    assert model.name.startswith("mnist-5k-32px-ddpm-12steps-")
+    versions = sorted(client.search_model_versions(), key=lambda version: int(version.version))
+    assert [v.tags["verdict"] for v in versions] == ["baseline", "worse", "better", "better", "better"]
+    assert float(versions[-1].tags["test_fid"]) == pytest.approx(10, rel=0.01)
+    assert json.loads(versions[-1].tags["protocol"])["train"]["steps"] == 12
+    with pytest.raises(InputError, match="did you mean"):
+        freqdiff.load_operator(f"models:/{model.name[:-1]}@best", home=home)
+
+
+def test_extending_runs_only_what_is_new_and_records_it_once(search, home, trained):
+    search("power_law", confirm__seeds=0)
+    assert [run.role for run in trained] == ["trial"] * 3
+    search("power_law", search__trials=4)
+    result = search("power_law", search__trials=4, confirm__seeds=3)
+    assert len({run.name for run in trained}) == len(trained) == 4 + 2 * 3
+    assert result.duels[0].error < 0.025
+
+    runs = Store.of(home).connect().search_runs(["1"])
+    assert [run.info.status for run in runs] == ["FINISHED"] * (1 + len(trained))
+    assert pq.read_table(result.report.parent / "trials.parquet")["number"].to_pylist() == [0, 1, 2, 3]
+
+
+def test_controls_are_tuned_and_met(search):
+    result = search("power_law", confirm__control_trials=2)
+    assert [(duel.rival_title, duel.verdict) for duel in result.duels] == [
+        ("white noise", "better"),
+        ("tuned dc_gain", "better"),
+        ("tuned gain", "better"),
+    ]
+
+
+def test_auto_names_one_winner_and_kid_can_be_the_objective(search):
+    result = search("auto", search__trials=6, eval__objective="kid")
+    assert (result.operator.family, result.verdict, result.duels[0].metric) == ("two_band", "better", "kid")
+
+
+def test_changed_settings_or_images_never_mix_into_an_old_search(search, digits, tmp_path):
+    path = tmp_path / "<b>mine & [yours].npy"
+    np.save(path, digits.train[:300])
+    first = search("power_law", path, "mine")
+    assert "<b>" not in Path(first.report).read_text()
+    with pytest.raises(InputError, match=r"train.steps was 12, and is now 13: choose another --name"):
+        search("power_law", path, "mine", train__steps=13)
+    np.save(path, digits.train[1:301])
+    with pytest.raises(InputError, match="its images have changed"):
+        search("power_law", path, "mine")
+    assert search("power_law", path).model_uri != first.model_uri
+
+
+def test_compare_shares_the_error_rate_and_leaves_the_registry_alone(home, trained):
+    operators = ["power_law:alpha=-1", "white", freqdiff.BandPass(0, 0.5, floor=0.05)]
+    result = freqdiff.compare("mnist-5k", operators, seeds=3, home=home, settings=TINY)
+    assert [(duel.verdict, duel.rival.spec, duel.error) for duel in result.duels] == [
+        ("worse", "white", 0.0125),
+        ("better", "white", 0.0125),
+    ]
+    assert {run.split for run in trained} == {"test"}
+    assert not Store.of(home).connect().search_registered_models()
+
+
+def test_a_deleted_record_is_rebuilt_from_the_ledger(search, home, trained, empty_database, tmp_path):
+    first, count = search("power_law"), len(trained)
+    moved = tmp_path / "moved"
+    shutil.copytree(home / "searches", moved / "searches")
+    shutil.copy(empty_database, moved)
+    again = freqdiff.search("mnist-5k", "power_law", home=moved, settings=TINY)
+    assert (len(trained), again.best, again.trials) == (count, first.operator, first.trials)
+
+
+def test_an_export_can_be_moved_and_repeated(search, home, trained, tmp_path_factory, monkeypatch):
+    holder, result = search("two_band"), search("power_law", search__trials=4)
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    assert export_search(Store.of(home), None, elsewhere / "first") == result.findings.name
+    moved = (elsewhere / "first").rename(elsewhere / "moved here")
+    shutil.rmtree(home)
+    monkeypatch.chdir(moved)
+
+    assert freqdiff.load_operator("operator.json") == result.operator
+    assert len(Path("seeds.csv").read_text().splitlines()) == 1 + 3 * 2
+    assert r"power\_law" in Path("table.tex").read_text()
+    assert Path("overview.pdf").read_bytes().startswith(b"%PDF")
+    assert "torch" in json.loads(Path("versions.json").read_text())
+
+    stock = load_mlflow()("sqlite:///mlflow.db")
+    runs = stock.search_runs(["1"])
+    assert len(runs) == 2 + 4 + 3 * 2
+    assert all(stock.list_artifacts(run.info.run_id) for run in runs)
+    monkeypatch.chdir(elsewhere)
+    assert freqdiff.load_operator(result.model_uri, home=moved) == holder.operator
+
+    monkeypatch.chdir(moved)
+    command, count = shlex.split(Path("repeat.sh").read_text().partition("&& freqdiff")[2])[:-1], len(trained)
+    assert cli.run([*command, "--home", ".", "--set", "run.device=cpu"]) == 0
+    assert len(trained) == count  # the very same search, so nothing is left to run

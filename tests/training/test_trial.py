@@ -1,0 +1,128 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from freqdiff import PowerLaw, TwoBand, White
+from freqdiff.data.spectrum import Spectrum
+from freqdiff.diffusion import ddpm
+from freqdiff.diffusion.process import Process
+from freqdiff.training.checkpoints import Checkpoints
+from freqdiff.training.muon import orthogonalise
+from freqdiff.training.protocol import Protocol
+from freqdiff.training.run import Run
+from freqdiff.training.trainer import Trainer
+from freqdiff.training.trial import Trial
+from freqdiff.tuning.request import Prepared
+from tests.support import tiny_settings
+
+RUN = Run("trial-001", "trial", "power_law", 1, "power_law:alpha=-0.5", seed=7)
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def task(digits, inception_weights, tmp_path):
+    def task(**changes):
+        protocol = Protocol(digits, tiny_settings(**changes), "cpu")
+        return Prepared(protocol, inception_weights).task("validation", Checkpoints(str(tmp_path)), threads=1)
+
+    return task
+
+
+@pytest.fixture
+def trainer(digits):
+    def trainer(operator, device=CPU, **changes):
+        return Trainer(
+            digits.train, Process(operator, Spectrum.of(digits)), tiny_settings(**changes), 0, device
+        )
+
+    return trainer
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+@pytest.mark.parametrize("stop", [4, 6])  # between scores, and just before one
+def test_resumed_training_equals_uninterrupted_bit_for_bit(task, optimizer, stop):
+    whole = Trial(task(train__optimizer=optimizer), RUN)
+    *_, expected = whole
+
+    saving = task(train__optimizer=optimizer, run__checkpoint_seconds=0)
+    next(report for report in saving.trial(RUN) if report.run.step == stop)
+    resumed = Trial(saving, RUN)
+    first, *_, found = resumed
+
+    assert first.run.step >= stop
+    assert found.run.curves.pop("resumed_at_step") == [(stop, stop)]
+    assert {name: list(map(tuple, curve)) for name, curve in found.run.curves.items()} == expected.run.curves
+    assert found.samples_png == expected.samples_png
+    torch.testing.assert_close(resumed.trainer.state(), whole.trainer.state(), rtol=0, atol=0)
+
+
+def test_a_trial_reports_curves_and_depends_on_its_seed(task):
+    *earlier, last = task().trial(RUN)
+    *_, other = task().trial(replace(RUN, seed=8))
+    assert {report.run.state for report in earlier} == {"running"}
+    assert [step for step, _ in last.run.curves["fid"]] == [6, 12]
+    assert 0 < last.run.score("worst_final_snr") < 1
+    assert last.run.score("fid") != other.run.score("fid")
+
+
+def test_divergence_is_an_ending_and_not_an_error(task):
+    *_, last = task().trial(replace(RUN, spec="white:gain=1e30"))
+    assert (last.run.state, last.run.score("fid")) == ("diverged", None)
+    assert "not finite" in last.run.error
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_training_learns_and_the_average_follows(trainer, optimizer):
+    learner = trainer(White(), train__steps=80, train__batch=8, train__optimizer=optimizer)
+    losses = [float(learner.step()) for _ in range(80)]
+    assert losses[0] == pytest.approx(1, abs=0.1)
+    assert sum(losses[-10:]) / 10 < 0.35
+    pairs = list(zip(learner.weights, learner.averaged_weights, strict=True))
+    assert 0 < max(float((weight.detach() - averaged).abs().max()) for weight, averaged in pairs) < 0.05
+
+
+def test_all_operators_share_one_graph(trainer):
+    counter = CompileCounter()
+    compiled = torch.compile(ddpm.loss, backend=counter, fullgraph=True, dynamic=False)
+    for operator in White(), PowerLaw(-1), TwoBand(0.7):
+        learner, plain = trainer(operator), trainer(operator)
+        learner.objective.loss = compiled
+        assert [float(learner.step()) for _ in range(2)] == [float(plain.step()) for _ in range(2)]
+    assert counter.frame_count == 1
+
+
+def test_a_step_reads_nothing_back_from_the_device(trainer):
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.add(function.overloadpacket.__name__)
+            return function(*args, **(kwargs or {}))
+
+    learner = trainer(PowerLaw(-1), train__optimizer="adam")
+    learner.step()
+    with Watch():
+        learner.step()
+    assert {"_fused_adam_", "_foreach_lerp_"} <= seen
+    assert not seen & {"_local_scalar_dense", "nonzero", "is_nonzero", "equal"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_compiled_gpu_step_follows_the_eager_one_without_a_sync(trainer):
+    fast, eager = (trainer(PowerLaw(-1), torch.device("cuda"), run__compile=on) for on in (True, False))
+    for _ in range(5):
+        assert float(fast.step()) == pytest.approx(float(eager.step()), rel=0.05)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        fast.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
+def test_muon_levels_singular_values(shape):
+    values = torch.linalg.svdvals(orthogonalise(torch.randn(3, *shape, generator=torch.manual_seed(0)) * 100))
+    assert 0.6 < values.min() <= values.max() < 1.25

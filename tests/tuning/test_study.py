@@ -1,0 +1,93 @@
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from freqdiff import FreqdiffError
+from freqdiff.tracking.ledger import Ledger
+from freqdiff.training.run import Report
+from freqdiff.tuning.proposals import MOST_RUNS_MODELLED, observations
+from freqdiff.tuning.selection import surrogate_means
+from freqdiff.tuning.space import Choice, Space, find_spaces
+from freqdiff.tuning.study import Study
+from tests.support import tiny_settings
+
+
+@pytest.fixture
+def explored(tmp_path):
+    def explored(spaces, fid_of, trials, **changes):
+        with Ledger.open(tmp_path, {}) as ledger:
+            study = Study(ledger, spaces, tiny_settings(search__trials=trials, **changes))
+            for run in study.runs():
+                fid = fid_of(run.operator.parameters | {"family": run.operator.family})
+                state = "complete" if fid else "diverged"
+                ledger.put(Report(replace(run, state=state, curves={"fid": [(1, fid)]} if fid else {})))
+        return study
+
+    return explored
+
+
+def bowl(p):
+    return math.exp((p.get("alpha", 0) + 0.6) ** 2 + math.log(p["dc_gain"] / 2) ** 2)
+
+
+def test_white_is_first_and_optuna_closes_in(explored):
+    study = explored(find_spaces("power_law", None), bowl, 12)
+    trials = study.ledger.of_role("trial")
+    assert [run.spec for run in trials].index("white") == 0
+    assert next(run for run in trials if run.spec == study.choices()["candidate"]).score("fid") < 1.02
+
+
+def test_the_search_leaves_a_region_that_diverges(explored):
+    study = explored(find_spaces("power_law", None), lambda p: p.get("alpha", 0) > -0.4 and bowl(p), 14)
+    states = [run.state for run in study.ledger.of_role("trial")]
+    assert "diverged" in states[:5]
+    assert states[5:].count("complete") >= 6
+
+
+def test_auto_tries_every_family_and_favours_the_best(explored):
+    study = explored(find_spaces("auto", None), lambda p: 10 if p["family"] == "exp_decay" else 20, 14)
+    counts = Counter(run.group for run in study.ledger.of_role("trial"))
+    assert set(counts) == {"baseline", "power_law", "exp_decay", "band_pass", "two_band"}
+    assert counts.most_common(1)[0][0] == "exp_decay"
+    assert study.choices()["candidate"].startswith("exp_decay")
+
+
+def test_controls_tune_one_knob_each(explored):
+    study = explored(find_spaces("power_law", None), bowl, 3, confirm__control_trials=3)
+    choices = study.choices()
+    assert (study.remaining(), len(study.ledger.of_role("control"))) == (0, 6)
+    assert choices["tuned gain"].startswith("white:gain=")
+    assert choices["tuned dc_gain"].startswith("white:dc_gain=")
+
+
+def test_choices_repeat_on_new_seeds_once_all_are_tried(explored):
+    space = Space("power_law", "power_law", {"alpha": Choice(choices=[-1, -0.5])}, {}, {})
+    study = explored([space], bowl, 7)
+    assert len({run.seed for run in study.ledger.of_role("trial")}) == 7
+    assert study.choices()["candidate"] == "power_law:alpha=-0.5"
+
+
+def test_nothing_to_confirm_is_an_error(explored):
+    with pytest.raises(FreqdiffError, match=r"3 diverged.*Lower train.lr"):
+        explored(find_spaces("power_law", None), lambda p: None, 3).choices()
+
+
+def test_the_surrogate_picks_better_than_the_lowest_score():
+    rng, regrets = np.random.default_rng(0), []
+    for _ in range(200):
+        points = rng.random((24, 2))
+        truth = 0.4 * ((points - 0.3) ** 2).sum(1)
+        seen = truth + rng.normal(0, 0.06, 24)
+        regrets.append([truth[surrogate_means(points, seen).argmin()], truth[seen.argmin()]] - truth.min())
+    surrogate, lowest = np.mean(regrets, 0)
+    assert surrogate < 0.8 * lowest
+
+
+def test_a_long_search_models_a_bounded_number_of_trials(explored):
+    run = explored(find_spaces("power_law", None), bowl, 2).ledger.runs["trial-001"]
+    runs = [replace(run, number=n, curves={"fid": [(1, 1 + n)]}) for n in range(500)]
+    numbers = [run.number for run, _ in observations(runs, "fid")]
+    assert (len(numbers), numbers[0], numbers[-1]) == (MOST_RUNS_MODELLED, 0, 499)
