@@ -75,6 +75,7 @@ def _with_pillow(content: bytes, needed: Callable[[Size], Size], stack: ExitStac
     if image.format in ("JPEG", "MPO"):  # a camera's further frames are previews and gain maps
         size, orientation = (image.height, image.width), _orientation(image)
         height, width = turned(needed(turned(size, orientation)), orientation)
+        image.decodermaxblock = len(content)  # in one call, which keeps libjpeg on its fast path
         _, box = image.draft(None, (_DRAFT_MARGIN * width, _DRAFT_MARGIN * height))
         return Picture(_over_white(image), size, orientation, box)
     if image.format != "TIFF" and getattr(image, "is_animated", False):
