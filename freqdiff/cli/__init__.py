@@ -4,7 +4,8 @@ import errno
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import typer
@@ -32,7 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def run(arguments: Sequence[str]) -> int:
     try:
-        return app(arguments, prog_name="freqdiff", standalone_mode=False) or 0
+        with _unwrapping_interrupts():
+            return app(arguments, prog_name="freqdiff", standalone_mode=False) or 0
     except Interrupted:
         console.print("Interrupted.")
         return INTERRUPTED
@@ -45,6 +47,17 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(
             f"the disk is full ({error}): free some space and run this again." if full else str(error), FAILED
         )
+
+
+@contextmanager
+def _unwrapping_interrupts() -> Iterator[None]:
+    """One that lands in Ray's compiled code comes out as a SystemError."""
+    try:
+        yield
+    except Exception:
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:  # as `_interrupt` leaves it
+            raise Interrupted from None
+        raise
 
 
 def _fail(message: str, status: int) -> int:
