@@ -1,5 +1,7 @@
 """cluster.yaml against Ray's schema and EC2's API model, offline."""
 
+import tomllib
+
 import pytest
 from botocore.session import get_session
 from botocore.validate import validate_parameters
@@ -32,6 +34,11 @@ def test_it_ships_all_that_an_install_needs_and_nothing_large(config):
     assert all((ROOT / name).exists() for name in shipped)
     assert shipped >= {"freqdiff", "search_spaces", "pyproject.toml", "README.md"}
     assert not shipped & {".", ".venv", ".git", "freqdiff-runs"}
+
+
+def test_an_install_brings_what_ray_needs_for_aws():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert any(name.startswith("boto3") for name in dependencies)
 
 
 def test_it_is_closed_and_costs_only_the_head_when_idle(config):
