@@ -6,6 +6,7 @@ INSTALLED := .venv/.installed
 
 demo: $(INSTALLED)
 	$(BIN)/python jobs/search.py --dataset mnist-5k --family power_law
+	@echo "Run 'source .venv/bin/activate' first to type those as they stand."
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster

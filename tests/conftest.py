@@ -17,6 +17,11 @@ torch.set_num_threads(1)
 collect_garbage_rarely()
 
 
+def pytest_collection_modifyitems(items):
+    """The long tests go first, so that the short ones can even out the workers."""
+    items.sort(key=lambda item: item.path.parent.name != "end_to_end")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache_and_store(tmp_path_factory):
     os.environ["FREQDIFF_CACHE"] = str(tmp_path_factory.mktemp("cache"))

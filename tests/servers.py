@@ -11,11 +11,6 @@ from freqdiff.processes import ending_new_children
 from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def wait_until(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -37,17 +38,19 @@ class Command:
             self.process = psutil.Popen(
                 arguments, cwd=folder, env=environment, stdout=out, stderr=err, start_new_session=True
             )
-        self.family = set()
+        self.family, self.looked = set(), 0
 
     def look(self):
+        self.looked = time.monotonic()
         with suppress(psutil.Error):
             self.family.update(self.process.children(recursive=True))
 
     def wait_for(self, condition):
         def met():
-            self.look()
-            result = condition()
-            assert result or self.process.poll() is None, self.err.read_text()
+            if time.monotonic() - self.looked > 1:  # listing processes is slow
+                self.look()
+            running, result = self.process.poll() is None, condition()
+            assert result or running, self.err.read_text()
             return result
 
         return wait_until(met)

@@ -15,11 +15,7 @@ from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.processes import collect_garbage_rarely
 from freqdiff.progress import console
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
-
-class Interrupted(BaseException):
-    """Ctrl-C or SIGTERM. Not a KeyboardInterrupt, which libraries catch and turn into something else."""
+FAILED, BAD_INPUT = 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -33,11 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def run(arguments: Sequence[str]) -> int:
     try:
-        with _unwrapping_interrupts():
-            return app(arguments, prog_name="freqdiff", standalone_mode=False) or 0
-    except Interrupted:
-        console.print("Interrupted.")
-        return INTERRUPTED
+        # Typer turns a KeyboardInterrupt into status 130.
+        return app(arguments, prog_name="freqdiff", standalone_mode=False) or 0
     except typer.TyperException as error:
         return _fail(f"{error.format_message()} See --help.", BAD_INPUT)
     except FreqdiffError as error:
@@ -49,17 +42,6 @@ def run(arguments: Sequence[str]) -> int:
         )
 
 
-@contextmanager
-def _unwrapping_interrupts() -> Iterator[None]:
-    """One that lands in Ray's compiled code comes out as a SystemError."""
-    try:
-        yield
-    except Exception:
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:  # as `_interrupt` leaves it
-            raise Interrupted from None
-        raise
-
-
 def _fail(message: str, status: int) -> int:
     console.print("error:", " ".join(message.splitlines()))
     return status
@@ -69,4 +51,4 @@ def _interrupt(*_: Any) -> NoReturn:
     # A second signal must not cut short the clean-up that ends Ray's processes.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)
-    raise Interrupted
+    raise KeyboardInterrupt

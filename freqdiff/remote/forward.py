@@ -17,7 +17,7 @@ from freqdiff.progress import console
 from freqdiff.remote.connection import SSH_FAILED, Head
 from freqdiff.remote.inputs import Input, code_fingerprint
 from freqdiff.remote.jobs import FOLDER, FREQDIFF
-from freqdiff.tracking.ui import HOST, _free_port
+from freqdiff.tracking.ui import HOST, free_port
 
 Flags = Sequence[tuple[str, str | None]]  # None for a switch
 UNCLAIMED_PORTS = range(20_000, 30_000)  # above those of Ray's workers, below those that the kernel hands out
@@ -77,7 +77,7 @@ def stop_job(head: Head, job: str | None) -> Outcome:
 
 def serve_ui(head: Head, flags: Flags, port: int | None) -> int:
     """Run the UI on the head's loopback for as long as a tunnel to it lasts. Returns the exit status."""
-    here, there = _free_port(port), random.choice(UNCLAIMED_PORTS)
+    here, there = free_port(port), random.choice(UNCLAIMED_PORTS)
     words = [*FREQDIFF, "ui", *_words(flags), f"--port={there}", "--relay"]
     command = head.command(words, ["-L", f"{HOST}:{here}:{HOST}:{there}"])
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as ssh:

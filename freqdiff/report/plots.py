@@ -106,6 +106,7 @@ def _score_against(plot: Axes, findings: Findings, axis: Axis) -> None:
     diverged = [run for run in runs if run.state == "diverged"]
     mark(diverged, "diverged", marker="x", color="black", transform=plot.get_xaxis_transform())
     plot.set(xlabel=f"{axis.family}: {axis.parameter}", ylabel=f"validation {findings.metric.upper()}")
+    plot.locator_params("x", nbins=5)
     if axis.log and runs:
         plot.set_xscale("log")
         plot.xaxis.set(major_locator=LogLocator(subs=(1, 2, 3, 5)), minor_formatter=NullFormatter())

@@ -8,7 +8,7 @@ from typing import Self
 import psutil
 
 from freqdiff.errors import InputError
-from freqdiff.runtime.cluster import Node
+from freqdiff.runtime.cluster import AUTO, Node
 from freqdiff.settings.sections import RunSettings
 
 MOST_CPU_TRIALS_A_NODE = 8  # with more at once, most trials are chosen before any result is known
@@ -87,7 +87,8 @@ class Placement:
         return replace(self, settings=self.settings.model_copy(update=settings))
 
     def __str__(self) -> str:
-        place = f"the Ray cluster at {self.address}, up to " if self.address else "this machine, "
+        cluster = "this Ray cluster" if self.address == AUTO else f"the Ray cluster at {self.address}"
+        place = f"{cluster}, up to " if self.address else "this machine, "
         cores = sum(node.cores for node in self.hosts)
         text = place + (_count(self.gpus, "GPU") if self.gpus else _count(cores, "CPU core"))
         each = f"{self.trials_per_gpu} a GPU" if self.gpus else f"{_count(self.threads, 'thread')} each"

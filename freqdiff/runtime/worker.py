@@ -4,8 +4,9 @@ import errno
 import pickle
 import traceback
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from textwrap import shorten
 from typing import Any, Literal, Self
 
@@ -67,10 +68,16 @@ def _work(launch: Launch, run: Run) -> Report:
 
 def _inline(launch: Launch, run: Run) -> Report | Crash:
     try:
-        return _work(launch, run)
+        return _one_thread().submit(_work, launch, run).result()
     except Exception as error:
         traceback.print_exc()
         return Crash.of(error)
+
+
+@cache
+def _one_thread() -> ThreadPoolExecutor:
+    """A reused actor gives each trial a new thread, but torch keeps its CUDA graphs with the first."""
+    return ThreadPoolExecutor(1)
 
 
 def _under_train(launch: Launch, run: Run) -> Report | Crash:

@@ -4,12 +4,14 @@ import json
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
 from PIL import Image
 
+from freqdiff.errors import InputError
 from freqdiff.report.plots import weights_png
 from freqdiff.settings.presets import flatten
 from freqdiff.tracking.ledger import Ledger
@@ -116,7 +118,9 @@ class Mirror:
                     self.client.log_image(run_id, picture, key="samples", step=step, synchronous=True)
         if run.state == "complete":
             self.log_files(run_id, {"samples.png": self.ledger.samples(run, run.step).read_bytes()})
-        tags = {"state": run.state} | ({"error": run.error} if run.error else {})
+        tags = {"state": run.state} | (
+            {"error": run.error} if run.error or self.status[run.name] == "FAILED" else {}
+        )
         self.log(run_id, new, tags=tags)
         logged.update(new)
         self.set_status(run.name, STATUS[run.state])
@@ -133,7 +137,9 @@ class Mirror:
         self.log(
             run_id, params=params | {"seed": run.seed}, tags={"scored": self.protocol.describe(run.split)}
         )
-        self.log_files(run_id, {"weights.png": weights_png(run.spec, *self.protocol.dataset.train.shape[2:])})
+        with suppress(InputError):  # an operator with no weights at this size: its run fails and says why
+            plot = weights_png(run.spec, *self.protocol.dataset.train.shape[2:])
+            self.log_files(run_id, {"weights.png": plot})
         self.points[run.name] = logged
 
     def _create(self, name: str, title: str, tags: dict[str, str]) -> str:

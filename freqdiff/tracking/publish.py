@@ -112,7 +112,7 @@ class Registration:
             tags[f"test_{findings.metric}"] = words.figure(mean)
         text = BASELINE_TEXT if spec == WHITE else _verdict_text(findings)
         pictures = " ".join(_picture(run_id, f"{folder}/{name}") for name in files if name.endswith(".png"))
-        description = f"**{_plain(spec)}**\n\n{text}\n\n{pictures}"
+        description = f"`{spec}`\n\n{text}\n\n{pictures}"
         return self.client.create_model_version(
             self.name, f"runs:/{run_id}/{folder}", run_id, tags, description=description
         )
@@ -132,7 +132,7 @@ def _test_mean(findings: Findings, spec: str) -> float | None:
 
 def _verdict_text(findings: Findings) -> str:
     measured = [words.measurement(findings, "test")] if findings.duels else []
-    return "\n\n".join(map(_plain, words.verdict_lines(findings) + measured))
+    return "\n\n".join(words.verdict_lines(findings) + measured)
 
 
 def _picture(run_id: str, path: str) -> str:

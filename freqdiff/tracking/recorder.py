@@ -1,5 +1,6 @@
 """Keeps MLflow up to date from a thread, so that a slow or absent server never holds up a search."""
 
+import sqlite3
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,6 +8,7 @@ from textwrap import shorten
 from types import TracebackType
 from typing import TYPE_CHECKING, Self, TypeVar
 
+from freqdiff.errors import FreqdiffError
 from freqdiff.progress import console
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.store import Store, load_mlflow
@@ -54,6 +56,7 @@ class Recorder:
         """Mirror all that is outstanding, then act. None if the server cannot be reached."""
         from mlflow.exceptions import MlflowException
         from requests import RequestException
+        from sqlalchemy.exc import SQLAlchemyError
 
         with self._lock:
             try:
@@ -62,8 +65,14 @@ class Recorder:
                 result = action(self._mirror)
             except BaseException as error:
                 self._mirror = None  # what reached the store is unknown: read it afresh
-                if not (self.store.is_server and isinstance(error, MlflowException | RequestException)):
+                if not isinstance(
+                    error, MlflowException | RequestException | SQLAlchemyError | sqlite3.Error
+                ):
                     raise
+                if not self.store.is_server:
+                    raise FreqdiffError(
+                        f"cannot write the MLflow record: {shorten(str(error), 200)}"
+                    ) from None
                 self._fall_behind(error)
                 return None
             self.behind = ""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 from filelock import FileLock
 
 from freqdiff.errors import InputError
+from freqdiff.files import atomically
 from freqdiff.head import on_head
 from freqdiff.tracking.relocation import point_artifacts_at
 
@@ -62,6 +63,10 @@ class Store:
         return FileLock(self.folder / ".mlflow.lock")
 
     def connect(self) -> "MlflowClient":
+        if self.database and not self.database.exists():
+            # Its migrations take seconds, and a database that was cut short in them never opens again.
+            with atomically(self.database) as scratch:
+                load_mlflow()(f"sqlite:///{scratch}").search_experiments()
         client = load_mlflow()(self.uri, self.uri)
         if self.database and (self.folder / "artifacts").is_dir():
             point_artifacts_at((self.folder / "artifacts").as_uri(), self.database)

@@ -32,7 +32,7 @@ def links(store: Store, address: str) -> dict[str, str]:
 def serving(store: Store, port: int | None) -> Iterator[tuple[subprocess.Popen[bytes], dict[str, str]]]:
     """Yield the server, once it answers, and its links."""
     store.require_existing()
-    port = _free_port(port)
+    port = free_port(port)
     command = [
         sys.executable,
         "-m",
@@ -61,13 +61,13 @@ def serving(store: Store, port: int | None) -> Iterator[tuple[subprocess.Popen[b
         yield server, found
 
 
-def _free_port(wanted: int | None) -> int:
+def free_port(wanted: int | None) -> int:
     try:
         with socket.create_server((HOST, USUAL_PORT if wanted is None else wanted)) as probe:
             return probe.getsockname()[1]
     except OSError as error:
         if wanted is None:
-            return _free_port(0)
+            return free_port(0)
         raise InputError(
             f"cannot listen on port {wanted} ({error.strerror}): choose another --port."
         ) from None

@@ -55,9 +55,10 @@ class Search:
     def _confirm_and_register(self, session: Session, choices: dict[str, str]) -> tuple[Findings, str | None]:
         from freqdiff.tracking.publish import Registration
 
-        ledger, settings, candidate = session.ledger, self.request.settings, choices[CANDIDATE]
+        ledger, seeds, candidate = session.ledger, self.request.settings.confirm.seeds, choices[CANDIDATE]
         rivals = {WHITE_TITLE: WHITE} | {title: spec for title, spec in choices.items() if title != CANDIDATE}
-        look = look_at(ledger, [candidate], settings.confirm.seeds) if settings.confirm.seeds else None
+        confirmed_before = any(look.challengers == [candidate] for look in ledger.looks)
+        look = look_at(ledger, [candidate], seeds) if seeds or confirmed_before else None
         findings = self._unconfirmed(session, candidate)
         while True:
             if look:

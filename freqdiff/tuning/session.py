@@ -42,9 +42,8 @@ class Session:
             console.print(f"Found {name}, with {done} runs done." if ledger.runs else f"Starting {name}.")
             try:
                 yield cls(prepared, ledger, _checkpoints(request, ledger), recorder, pool)
-            except BaseException as error:
-                if not isinstance(error, Exception):
-                    console.print("Stopping. Nothing that finished is lost, and the same command carries on.")
+            except KeyboardInterrupt:
+                console.print("Stopping. Nothing that finished is lost, and the same command carries on.")
                 raise
 
     def execute(

@@ -58,7 +58,7 @@ class Study:
             trials = self.ledger.of_role("trial")
             if not (candidate := choose(self.spaces, trials, self.metric)):
                 raise FreqdiffError(_why_no_candidate(trials))
-            tuned = {space.name: choose([space], self._in(space), self.metric) for space in self.controls}
+            tuned = {space.name: choose([space], self._in(space), self.metric) for space in control_spaces()}
             self.ledger.choices[key] = {CANDIDATE: candidate} | {name: s for name, s in tuned.items() if s}
             self.ledger.save()
         return self.ledger.choices[key]
@@ -81,7 +81,7 @@ class Study:
         return [run for run in self._explored() if not run.settled]
 
     def _choice_key(self) -> str:
-        controls = len(self.ledger.of_role("control")) if self.controls else 0
+        controls = len(self.ledger.of_role("control"))
         return f"{len(self.ledger.of_role('trial'))} trials, {controls} control trials"
 
 

@@ -5,7 +5,8 @@ import pytest
 import freqdiff
 import freqdiff.cli
 from freqdiff.tracking.store import Store
-from tests.servers import free_port, mlflow_server
+from freqdiff.tracking.ui import free_port
+from tests.servers import mlflow_server
 from tests.support import TINY
 
 UNCONFIRMED = ["--set", "confirm.seeds=0"]
@@ -14,7 +15,7 @@ UNCONFIRMED = ["--set", "confirm.seeds=0"]
 def test_a_killed_worker_carries_on_from_its_checkpoint_under_both_launchers(shell, inception_weights):
     """Two different searches at once in one new home, which both stay on loopback."""
     (shell.folder / "wild.yaml").write_text("{family: white, parameters: {gain: {choices: [2, 1e30]}}}")
-    flags = [*UNCONFIRMED, "--set", "train.steps=100", "--set", "run.checkpoint_seconds=0"]
+    flags = [*UNCONFIRMED, "--set", "train.steps=60", "--set", "run.checkpoint_seconds=0"]
     flags += ["--data-dir", "fetched"]
     assert freqdiff.cli.run(["fetch", "--to", str(shell.folder / "fetched")]) == 0
     searches = {
@@ -29,8 +30,8 @@ def test_a_killed_worker_carries_on_from_its_checkpoint_under_both_launchers(she
 
     def kill_ready_workers():
         for name, driver in list(waiting.items()):
-            driver.look()
             if (shell.home / f"searches/{name}/checkpoints/trial-000/state.safetensors").exists():
+                driver.look()
                 (worker,) = driver.survivors(searches[name][1])
                 worker.kill()
                 del waiting[name]
@@ -48,12 +49,12 @@ def test_a_killed_worker_carries_on_from_its_checkpoint_under_both_launchers(she
     resumed = [run.data.metrics["resumed_at_step"] for run in runs if run.info.run_name == "trial 0: white"]
     assert len(runs) == 2 + 3 + 2
     assert len(resumed) == 2
-    assert all(0 < step < 100 for step in resumed)
+    assert all(0 < step < 60 for step in resumed)
     assert shell.addresses() == {"127.0.0.1"}
 
 
 def test_the_search_goes_on_without_its_server_and_the_record_catches_up(shell, monkeypatch):
-    port = free_port()
+    port = free_port(0)
     uri = f"http://127.0.0.1:{port}"
     driver = shell.search("--family", "exp_decay", *UNCONFIRMED, MLFLOW_TRACKING_URI=uri)
     alone = driver.result()

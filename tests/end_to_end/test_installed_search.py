@@ -130,9 +130,8 @@ def test_the_best_operator_is_three_clicks_into_the_ui(result, module_shell):
         page.get_by_role("link", name="mnist-5k-32px").click()
         expect(page.get_by_text("Best operator for mnist-5k")).to_contain_text(result["best"], timeout=90_000)
         for name in "weights", "samples":
-            expect(page.get_by_alt_text(name)).to_be_visible()
-            page.wait_for_function(
-                "image => image.naturalWidth > 100", arg=page.get_by_alt_text(name).element_handle()
-            )
+            picture = page.locator(f'img[src$="{name}.png"]')
+            expect(picture).to_be_visible()
+            page.wait_for_function("image => image.naturalWidth > 100", arg=picture.element_handle())
     ui.process.terminate()
     assert (ui.wait(), ui.survivors()) == (130, [])

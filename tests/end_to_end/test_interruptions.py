@@ -38,7 +38,7 @@ def test_every_signal_in_every_phase_loses_nothing(shell, monkeypatch, capsys):
             wait_until(lambda: not driver.survivors("ray::"))  # noqa: B023
         else:
             assert (driver.wait(), driver.survivors()) == (130, [])
-            assert "Traceback" not in driver.err.read_text()
+            assert driver.err.read_text().endswith("the same command carries on.\n")
             assert "RUNNING" not in statuses()
         check_nothing_ran_again()
 

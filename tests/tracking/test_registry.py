@@ -101,6 +101,7 @@ def test_extending_runs_only_what_is_new_and_records_it_once(search, home, train
     result = search("power_law", search__trials=4, confirm__seeds=3)
     assert len({run.name for run in trained}) == len(trained) == 4 + 2 * 3
     assert result.duels[0].error < 0.025
+    assert search("power_law", confirm__seeds=0).duels == result.duels  # asking for less drops nothing
 
     runs = Store.of(home).connect().search_runs(["1"])
     assert [run.info.status for run in runs] == ["FINISHED"] * (1 + len(trained))
@@ -179,3 +180,14 @@ def test_an_export_can_be_moved_and_repeated(search, home, trained, tmp_path_fac
     command, count = shlex.split(Path("repeat.sh").read_text().partition("&& freqdiff")[2])[:-1], len(trained)
     assert cli.run([*command, "--home", ".", "--set", "run.device=cpu"]) == 0
     assert len(trained) == count  # the very same search, so nothing is left to run
+
+
+def test_a_database_cut_short_in_the_making_is_not_left_behind(tmp_path, monkeypatch):
+    def killed(*arguments):
+        raise KeyboardInterrupt
+
+    load_mlflow()
+    monkeypatch.setattr("mlflow.store.db.utils._upgrade_db", killed)
+    with pytest.raises(KeyboardInterrupt):
+        Store.of(tmp_path).connect()
+    assert not list(tmp_path.iterdir())
