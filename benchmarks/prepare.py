@@ -26,7 +26,6 @@ from freqdiff.data.sources import find_source
 SIDE = 64
 PHOTO_SIZE = (1732, 1155)  # 2.0 megapixels, and not a multiple of JPEG's 8 px blocks
 DISTINCT_PHOTOS = 300
-JPEG_QUALITY = 90
 
 PREPARE = f"""
 import sys
@@ -37,7 +36,7 @@ prepare(find_source(sys.argv[1], DataSettings(size={SIDE})))
 """
 
 
-def make_photos(folder: Path, photograph: Path | None) -> list[Path]:
+def make_photos(folder: Path, photograph: Path | None, quality: int) -> list[Path]:
     """Distinct JPEGs with a photograph's detail: mosaics of real ones, at their native resolution."""
     paths = [folder / f"{number:03}.jpg" for number in range(DISTINCT_PHOTOS)]
     if paths[-1].exists():
@@ -54,7 +53,7 @@ def make_photos(folder: Path, photograph: Path | None) -> list[Path]:
         original = originals[number % len(originals)]
         top, left = random.integers(original.shape[:2])
         mirrored = np.pad(original, ((0, top + height), (0, left + width), (0, 0)), mode="symmetric")
-        Image.fromarray(mirrored[top : top + height, left : left + width]).save(path, quality=JPEG_QUALITY)
+        Image.fromarray(mirrored[top : top + height, left : left + width]).save(path, quality=quality)
     return paths
 
 
@@ -136,10 +135,12 @@ def main() -> None:
     parser.add_argument(
         "--photograph", type=Path, help="make the JPEGs from this, not scikit-learn's samples"
     )
+    parser.add_argument("--quality", type=int, default=90, help="of the JPEGs")
     parser.add_argument("--images", type=int, default=1000)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    photos = make_photos(options.folder / (options.photograph or Path("photos")).stem, options.photograph)
+    name = f"{options.photograph.stem if options.photograph else 'samples'}-{options.quality}"
+    photos = make_photos(options.folder / name, options.photograph, options.quality)
     mean_bytes = statistics.mean(photo.stat().st_size for photo in photos)
     print(f"{options.images:,} files of {mean_bytes / 1e3:.0f} kB on average")
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
