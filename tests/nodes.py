@@ -101,7 +101,9 @@ class Nodes:
 def own_network(shell):
     if (
         not shutil.which("nsenter")
-        or subprocess.run(["unshare", "--map-root-user", "--net", "ip", "link"]).returncode
+        or subprocess.run(
+            ["unshare", "--map-root-user", "--net", "ip", "link"], capture_output=True
+        ).returncode
     ):
         pytest.skip("needs ip, nsenter and permission to make namespaces")
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:

@@ -95,4 +95,4 @@ class TwoBand(Operator):
         return {"gamma_h": round(1 - self.gamma_l, 12)}
 
 
-FAMILIES: dict[str, type[Operator]] = {cls.family: cls for cls in Operator.__subclasses__()}  # type: ignore[type-abstract]
+FAMILIES: dict[str, type[Operator]] = {cls.family: cls for cls in Operator.__subclasses__()}

@@ -84,7 +84,7 @@ class Operator(ABC):
     @property
     def parameters(self) -> dict[str, float]:
         """Every value, the family's own first."""
-        return {f.name: getattr(self, f.name) for f in sorted(fields(self), key=lambda f: f.kw_only)}
+        return {f.name: getattr(self, f.name) for f in sorted(fields(self), key=lambda f: bool(f.kw_only))}
 
     @classmethod
     def required_parameters(cls) -> list[str]:

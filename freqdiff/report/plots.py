@@ -59,7 +59,7 @@ def overview(findings: Findings, spectrum: Spectrum) -> Figure:
     columns = min(max(panels, len(findings.samples), 2), 3)
     plot_rows, sample_rows = math.ceil(panels / columns), math.ceil(len(findings.samples) / 2)
     figure = Figure(figsize=(11, 3.2 * plot_rows + 3 * sample_rows), layout="constrained")
-    top, bottom = figure.subfigures(2, height_ratios=[3.2 * plot_rows, 3 * sample_rows])
+    top, bottom = figure.subfigures(2, squeeze=False, height_ratios=[3.2 * plot_rows, 3 * sample_rows]).flat
     plots = [top.add_subplot(plot_rows, min(panels, columns), n + 1) for n in range(panels)]
     for plot, axis in zip(plots, findings.axes, strict=False):
         _score_against(plot, findings, axis)

@@ -15,9 +15,9 @@ MOST_SAMPLER_STEPS = 1000  # one for each timestep
 
 
 class NetworkSettings(Section):
-    widths: tuple[Count, ...] = Field((32, 64, 128, 256), min_length=1, max_length=8)
+    widths: tuple[Count, ...] = Field(default=(32, 64, 128, 256), min_length=1, max_length=8)
     layers: Count = 2
-    attention: int = Field(3, ge=0)
+    attention: int = Field(default=3, ge=0)
     groups: Count = 32
     unshuffle: Count = 1
 
@@ -34,9 +34,9 @@ class TrainSettings(Section):
     steps: Count = 10_000
     batch: Count = 128
     optimizer: Literal["adam", "muon"] = "adam"
-    lr: float = Field(5e-4, gt=0)
+    lr: float = Field(default=5e-4, gt=0)
     warmup: Share = 0.05
-    cooldown: float = Field(0.0, ge=0, le=1)
+    cooldown: float = Field(default=0.0, ge=0, le=1)
     ema: Share = 0.999
 
 
@@ -44,10 +44,10 @@ class EvalSettings(Section):
     objective: Literal["fid", "kid"] = "fid"
     extractor: str = "inception"
     input_size: Count | None = None
-    samples: int = Field(10_000, ge=8)
-    references: int = Field(10_000, ge=8)
+    samples: int = Field(default=10_000, ge=8)
+    references: int = Field(default=10_000, ge=8)
     sampler: Literal["ddpm", "ddim", "dpm_solver"] = "dpm_solver"
-    steps: int = Field(20, ge=2, le=MOST_SAMPLER_STEPS)
+    steps: int = Field(default=20, ge=2, le=MOST_SAMPLER_STEPS)
 
     @model_validator(mode="after")
     def _extractor_takes_the_size(self) -> Self:
@@ -64,12 +64,12 @@ class EvalSettings(Section):
 
 
 class SearchSettings(Section):
-    trials: int = Field(24, ge=2)
+    trials: int = Field(default=24, ge=2)
 
 
 class ConfirmSettings(Section):
-    seeds: int = Field(5, ge=0)
-    control_trials: int = Field(4, ge=0)
+    seeds: int = Field(default=5, ge=0)
+    control_trials: int = Field(default=4, ge=0)
 
     @model_validator(mode="after")
     def _spread_can_be_measured(self) -> Self:
@@ -89,15 +89,15 @@ class RunSettings(Section):
     trials_per_gpu: Count = 3
     workers: Count = 1
     storage: str | None = None
-    wait_minutes: float = Field(30, gt=0)
+    wait_minutes: float = Field(default=30, gt=0)
     compile: bool = True
     evaluations: Count = 2
-    checkpoint_seconds: float = Field(60, ge=0)
+    checkpoint_seconds: float = Field(default=60, ge=0)
 
     @field_validator("storage")
     @classmethod
     def _is_shared_storage(cls, storage: str | None) -> str | None:
-        if storage is not None and not re.fullmatch(r"s3://[^@/?]+([/?].*)?|/.*", storage):
+        if storage is not None and not re.fullmatch(r"s3://[^@/?]+(/[^?]*)?|/.*", storage):
             raise ValueError(
                 "write s3://BUCKET/PREFIX, with no credentials, or a shared folder's absolute path."
             )
@@ -106,7 +106,7 @@ class RunSettings(Section):
 
 class Settings(Section):
     recipe: Literal["ddpm"] = "ddpm"
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     launcher: Literal["train", "inline"] = "train"
     data: DataSettings = Field(default_factory=DataSettings)
     network: NetworkSettings = Field(default_factory=NetworkSettings)

@@ -4,7 +4,8 @@ import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
+from pathlib import Path, PurePosixPath
 from textwrap import shorten
 from typing import Any
 
@@ -18,35 +19,33 @@ class Checkpoints:
     search: str = ""  # keeps searches apart under a root that they share
 
     def read(self, run: str) -> bytes | None:
-        with suppress(FileNotFoundError):
-            if not self._on_s3:
-                return self._file(run).read_bytes()
-            bucket, key = self._object(run)
-            with bucket.open_input_file(key) as stream:
-                return stream.read()
+        if not self._on_s3:
+            return self._file(run).read_bytes() if self._file(run).exists() else None
+        with suppress(_s3().exceptions.NoSuchKey):
+            return _s3().get_object(**self._object(run))["Body"].read()
         return None
 
     def write(self, run: str, state: bytes) -> None:
         if self._on_s3:
-            bucket, key = self._object(run)
-            with bucket.open_output_stream(key) as stream:  # an object appears only once it is whole
-                stream.write(state)
+            _s3().put_object(
+                **self._object(run), Body=state
+            )  # in one piece: a lost node leaves no parts to bill
         else:
             with atomically(self._file(run)) as scratch:
                 scratch.write_bytes(state)
 
     def delete(self, run: str) -> None:
-        if self._on_s3:
-            bucket, key = self._object(run)
-            with suppress(OSError):
-                bucket.delete_file(key)
-        else:
-            shutil.rmtree(self._file(run).parent, ignore_errors=True)  # with what a killed writer left
+        """A checkpoint that cannot be deleted is no reason to stop a search."""
+        with suppress(Exception):
+            if self._on_s3:
+                _s3().delete_object(**self._object(run))
+            else:
+                shutil.rmtree(self._file(run).parent)  # with what a killed writer left
 
     def check_writable(self) -> None:
         try:
-            self.write("probe", b"")
-        except (OSError, ValueError) as error:
+            self.write("probe", b"probe")
+        except Exception as error:  # botocore's errors share no other base
             raise InputError(f"cannot write to --storage {self.root}: {shorten(str(error), 250)}") from None
         self.delete("probe")
 
@@ -57,8 +56,13 @@ class Checkpoints:
     def _file(self, run: str) -> Path:
         return Path(self.root or tempfile.gettempdir(), self.search, run, "state.safetensors")
 
-    def _object(self, run: str) -> tuple[Any, str]:
-        from pyarrow.fs import FileSystem
+    def _object(self, run: str) -> dict[str, str]:
+        bucket, _, prefix = str(self.root).removeprefix("s3://").partition("/")
+        return {"Bucket": bucket, "Key": str(PurePosixPath(prefix, self.search, f"{run}.safetensors"))}
 
-        bucket, prefix = FileSystem.from_uri(self.root)
-        return bucket, f"{prefix.rstrip('/')}/{self.search}/{run}.safetensors"
+
+@cache
+def _s3() -> Any:
+    import boto3
+
+    return boto3.client("s3")

@@ -61,11 +61,11 @@ def _spread_point(dimensions: int, index: int, seed: int) -> np.ndarray:
 def _ask_optuna(space: Space, known: list[tuple[Run, float]], running: list[Run], seed: int) -> Operator:
     """The study is rebuilt for each question, so a resumed search asks exactly as an unbroken one."""
     import optuna
-    from optuna.distributions import CategoricalDistribution, FloatDistribution
+    from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
     from optuna.trial import TrialState, create_trial
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    distributions = {
+    distributions: dict[str, BaseDistribution] = {
         name: FloatDistribution(d.low, d.high, d.log)
         if isinstance(d, Range)
         else CategoricalDistribution(d.values)

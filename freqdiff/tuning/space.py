@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -87,7 +87,7 @@ class Space:
             self.family, values | {name: values[other] for name, other in self.ties.items()}
         )
 
-    def at(self, positions: Sequence[float]) -> Operator:
+    def at(self, positions: Iterable[float]) -> Operator:
         """The operator at a point of the unit cube."""
         pairs = zip(self.searched.items(), positions, strict=True)
         return self.operator({name: dimension.at(float(position)) for (name, dimension), position in pairs})

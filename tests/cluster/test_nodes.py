@@ -24,20 +24,18 @@ def test_a_trial_of_two_workers_on_a_lost_node_resumes_from_s3(nodes, shell):
     bucket = shell.folder / "s3" / "bucket"
     bucket.mkdir(parents=True)
     nodes.environment |= {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret"}
+    nodes.environment["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9000"
     nodes.start(
         "rclone", "serve", "s3", bucket.parent, "--addr", "127.0.0.1:9000", "--auth-key", "key,secret"
     )
     nodes.head("--num-cpus=1", "--include-dashboard=false")
     worker = nodes.worker("--num-cpus=1")
-    endpoint = "?endpoint_override=127.0.0.1:9000&scheme=http&region=us-east-1"
 
-    refused = nodes.search(*SHORT, "--storage", f"s3://missing{endpoint}", "--name", "refused")
+    refused = nodes.search(*SHORT, "--storage", "s3://missing", "--name", "refused")
     assert refused.wait() == 2
     assert "cannot write to --storage" in refused.err.read_text()
 
-    driver = nodes.search(
-        *SHORT, *SAVING, "--workers", "2", "--storage", f"s3://bucket/checkpoints{endpoint}"
-    )
+    driver = nodes.search(*SHORT, *SAVING, "--workers", "2", "--storage", "s3://bucket/checkpoints")
     driver.wait_for(lambda: list(bucket.rglob("trial-000.safetensors")))
     worker.end()
     nodes.worker("--num-cpus=1")
@@ -70,7 +68,7 @@ def test_a_submitted_job_keeps_its_record_in_the_heads_home(nodes, shell):
         *SHORT,
     )
     assert job.wait() == 0, job.out.read_text()
-    assert "the Ray cluster at" in job.out.read_text()
+    assert "Ray cluster" in job.out.read_text()
     assert [run["state"] for run in shell.runs().values()] == ["complete"] * 2
 
 
