@@ -43,9 +43,8 @@ def compare(
     _refuse_beside_a_cluster("compare", options)
     from freqdiff.tuning.search import Compare
 
-    return _perform(
-        Compare(dataset, [operators] if isinstance(operators, str) else operators, seeds, options)
-    )
+    several = isinstance(operators, Sequence) and not isinstance(operators, str)
+    return _perform(Compare(dataset, operators if several else [operators], seeds, options))  # type: ignore[list-item]
 
 
 def train(dataset: Location, operator: AnyOperator, out: Location, **options: Unpack[Options]) -> Evaluation:
@@ -58,9 +57,12 @@ def train(dataset: Location, operator: AnyOperator, out: Location, **options: Un
 
 def evaluate(target: Location, dataset: Location, **options: Unpack[Options]) -> Evaluation:
     """Score a saved model, or any images, on the test split."""
+    from freqdiff.remote.connection import refuse_download_beside_a_cluster
     from freqdiff.tuning.models import Evaluate
 
-    return _perform(Evaluate(target, dataset, options))
+    job = Evaluate(target, dataset, options)
+    refuse_download_beside_a_cluster(job.request.source, options.get("local", False))
+    return _perform(job)
 
 
 def sample(model: Location, n: int, *, seed: int = 0, settings: Mapping[str, Any] | None = None) -> Tensor:

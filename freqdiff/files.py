@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -42,6 +43,17 @@ def require_empty(folder: Path) -> None:
         raise InputError(
             f"{folder} is not an empty folder, and nothing is overwritten: choose another --out."
         )
+
+
+def require_writable_beside(folder: Path) -> None:
+    """Find out now, and not after hours of work, whether `folder` can be made."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder.parent).close()
+    except OSError as error:
+        raise InputError(
+            f"cannot write in {folder.parent} ({error.strerror}): choose another --out."
+        ) from None
 
 
 def stamp(kind: str, version: int, content: Mapping[str, Any]) -> dict[str, Any]:

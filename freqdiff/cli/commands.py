@@ -109,14 +109,18 @@ def evaluate(
     assignments: flags.Set = None,
     settings_file: flags.SettingsFile = None,
     home: Annotated[Path | None, Option(hidden=True)] = None,
+    local: flags.Local = False,
     data_dir: flags.DataDir = None,
     dry_run: flags.DryRun = False,
     as_json: flags.Json = False,
 ) -> None:
     """Score a model or images on the test split."""
+    from freqdiff.remote.connection import refuse_download_beside_a_cluster
     from freqdiff.tuning.models import Evaluate
 
-    _perform(context, Evaluate(target, dataset, job_options(context)), summary.of_evaluation)
+    job = Evaluate(target, dataset, job_options(context))
+    refuse_download_beside_a_cluster(job.request.source, local)
+    _perform(context, job, summary.of_evaluation)
 
 
 @app.command()

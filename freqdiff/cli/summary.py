@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from freqdiff.progress import console
 
 if TYPE_CHECKING:
+    from freqdiff.metrics.duel import Duel
     from freqdiff.tuning.fetch import Fetch
     from freqdiff.tuning.results import Comparison, Evaluation, SearchResult
 
@@ -54,12 +55,14 @@ def of_search(result: SearchResult, flags: Flags) -> str:
         lines += ["", f"{result.model_uri}{still}."]
     shared = _repeat(flags, "dataset", "preset", "data_dir", "home", "settings_file", "assignments", *PLACE)
     steps = [_ui(flags), ["freqdiff", "train", *shared, "--operator", result.model_uri, "--out", "model"]]
-    return "\n".join([*lines, "", "Next", *(f"  {shlex.join(step)}" for step in steps), *_more_seeds(result)])
+    return "\n".join(
+        [*lines, "", "Next", *(f"  {shlex.join(step)}" for step in steps), *_more_seeds(result.duels[:1])]
+    )
 
 
 def of_comparison(result: Comparison, flags: Flags) -> str:
     return "\n".join(
-        [*_verdict(result), "", "Next", f"  {shlex.join(_ui(flags))}", *_more_seeds(result, "--seeds ")]
+        [*_verdict(result), "", "Next", f"  {shlex.join(_ui(flags))}", *_more_seeds(result.duels, "--seeds ")]
     )
 
 
@@ -75,7 +78,8 @@ def of_training(result: Evaluation, flags: Flags) -> str:
     model = str(flags["out"])
     sample = ["freqdiff", "sample", model, "-n", "64", "--out", "samples"]
     evaluate = ["freqdiff", "evaluate", model, *_repeat(flags, "dataset", "data_dir")]
-    return f"{of_evaluation(result, flags)}\n\nNext\n  {shlex.join(sample)}\n  {shlex.join(evaluate)}"
+    steps = [sample] if flags.get("relay") else [sample, evaluate]  # the laptop has none of the head's images
+    return "\n".join([of_evaluation(result, flags), "", "Next", *(f"  {shlex.join(step)}" for step in steps)])
 
 
 def of_fetch(result: Fetch, flags: Flags) -> str:
@@ -99,8 +103,8 @@ def _verdict(result: Comparison) -> list[str]:
     return ["", f"Verdict at {words.budget(findings)}", *sentences, *measured, f"Report: {result.report}"]
 
 
-def _more_seeds(result: Comparison, flag: str = "--set confirm.seeds=") -> list[str]:
-    counts = [count for duel in result.duels if (count := duel.seeds_to_settle)]
+def _more_seeds(duels: Sequence[Duel], flag: str = "--set confirm.seeds=") -> list[str]:
+    counts = [count for duel in duels if (count := duel.seeds_to_settle)]
     return [f"  the same command with {flag}{min(counts)}, which runs only the new seeds"] if counts else []
 
 

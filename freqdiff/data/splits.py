@@ -112,18 +112,23 @@ def split_rows(rows: Sequence[Row]) -> dict[str, list[int]]:
 
 
 def _carved(rows: Sequence[Row], pool: Sequence[int], missing: Sequence[str]) -> dict[str, list[int]]:
-    """Deal whole groups to the missing splits until each has a third as many rows as are left to train on."""
+    """Fill the missing splits with whole groups, until each has a third as many rows as are left to train on.
+
+    Test fills first, then validation. Dealt in turn, one added image would swap most of the two.
+    """
     groups = defaultdict(list)
     for number in pool:
         groups[rows[number].group].append(number)
     quota = min(len(pool) // (3 + len(missing)), MOST_HELD_OUT)
     carved: dict[str, list[int]] = {split: [] for split in (TRAIN, *missing)}
+
+    def room(split: str) -> int:
+        return quota - len(carved[split]) if carved[split] else 2 * quota  # rather too full than empty
+
     for group in sorted(
         groups.values(), key=lambda group: _hash(min(rows[number].digest for number in group))
     ):
-        split = min(missing, key=lambda split: len(carved[split]), default=TRAIN)
-        room = quota - len(carved[split]) if carved[split] else 2 * quota  # rather too full than empty
-        carved[split if len(group) <= room else TRAIN] += group
+        carved[next((split for split in reversed(missing) if len(group) <= room(split)), TRAIN)] += group
     return carved
 
 

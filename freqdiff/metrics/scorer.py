@@ -34,6 +34,7 @@ class Scorer:
     reference_key: str
     reference_features: np.ndarray = field(repr=False)
     reference_spectrum: np.ndarray = field(repr=False)
+    use_gpu: bool
 
     @classmethod
     def build(
@@ -44,20 +45,21 @@ class Scorer:
         reference: np.ndarray,
         key: str,
         on: Runner = call,
+        use_gpu: bool = True,
     ) -> Self:
         """A scorer against `reference`, uint8 (N, C, H, W). `key` identifies those images in the cache."""
         _check_images(reference, reference.shape[1:], "eval.references")
         network = FeatureNetwork.read(extractor, input_size, weights)
 
         def describe_reference() -> dict[str, np.ndarray]:
-            device = _best_device()
+            device = _best_device(use_gpu)
             with progress_bar("Reference features", len(reference)) as advance:
                 features = _finite(network.features(reference, device, advance))
             return {"features": features.cpu().numpy(), "spectrum": radial_spectrum(reference, device)}
 
         key = digest(CACHE_VERSION, key, reference.shape, extractor, EXTRACTORS[extractor].sha256, input_size)
         stored = _cached(key, lambda: on(describe_reference))
-        return cls(network, reference.shape[1:], key, stored["features"], stored["spectrum"])
+        return cls(network, reference.shape[1:], key, stored["features"], stored["spectrum"], use_gpu)
 
     @property
     def description(self) -> str:
@@ -72,7 +74,7 @@ class Scorer:
         from freqdiff.metrics import distances  # torchmetrics takes seconds to import
 
         _check_images(images, self.image_shape, "eval.samples")
-        device = images.device if isinstance(images, torch.Tensor) else _best_device()
+        device = images.device if isinstance(images, torch.Tensor) else _best_device(self.use_gpu)
         fake = _finite(self.network.features(images, device) if features is None else features).double()
         real = _finite(torch.tensor(self.reference_features, device=device)).double()
         precision, recall = distances.precision_and_recall(real, fake)
@@ -93,10 +95,10 @@ class Scorer:
         return {name: value.item() for name, value in stored.items()}
 
 
-def _best_device() -> torch.device:
+def _best_device(use_gpu: bool) -> torch.device:
     return (
         torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
+        if use_gpu and torch.cuda.is_available()
         else torch.device("cpu")
     )
 

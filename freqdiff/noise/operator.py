@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import MISSING, asdict, dataclass, fields
 from functools import lru_cache
 from numbers import Real
@@ -80,6 +81,13 @@ class Operator(ABC):
         if amplitudes is not None and x.numel():
             noise = filtered(noise, amplitudes)
         return noise.to(x.dtype)
+
+    @property
+    def is_white(self) -> bool:
+        """Whether this is plain white noise under any name, as `power_law:alpha=0` is."""
+        with suppress(InputError):  # a band too narrow for this size
+            return _amplitudes(self, 64, 64, torch.float32, torch.device("cpu")) is None
+        return False
 
     @property
     def parameters(self) -> dict[str, float]:

@@ -9,12 +9,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from textwrap import shorten
+from typing import TYPE_CHECKING
 
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.head import on_head
 from freqdiff.progress import console
 from freqdiff.remote.traces import Config, Traces, read_cluster_file
 from freqdiff.runtime.cluster import cluster_address
+
+if TYPE_CHECKING:
+    from freqdiff.data.sources import Source
 
 SSH_FAILED = 255
 SECONDS_FOR_THE_PROVIDER = 60
@@ -117,3 +121,12 @@ def _unreachable(cluster: str, log: str) -> FreqdiffError:
         f"cannot reach the head of cluster {cluster} ({shorten(cause, 200).rstrip('.')}): "
         "check your network and credentials, or pass --local to use this machine."
     )
+
+
+def refuse_download_beside_a_cluster(source: "Source", local: bool) -> None:
+    """For work that is never forwarded."""
+    if source.downloads() and (head := find_head(local=local)):
+        raise InputError(
+            f"this would download {source.name} here while cluster {head.cluster} is up: "
+            "run it on the head (`ray attach`), or pass --local."
+        )

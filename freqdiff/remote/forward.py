@@ -37,7 +37,8 @@ def run_job(head: Head, command: str, flags: Flags, out: Path | None) -> Outcome
     if out:
         require_empty(out)
     words, local_paths = _send_inputs(head, flags)
-    job = digest(command, [word for word in words if not word.startswith("--cluster=")])[:8]
+    same_anywhere = [word for word in words if not word.startswith("--cluster=")]
+    job = digest(command, same_anywhere, out and str(out.resolve()))[:8]
     if out:
         local_paths[made := f"{FOLDER}/{job}/model"] = out
         words.append(f"--out={made}")

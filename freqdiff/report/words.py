@@ -43,8 +43,9 @@ def verdict_lines(findings: Findings) -> list[str]:
 
 
 def measurement(findings: Findings, split: str) -> str:
-    floor = figure(findings.floors[split])
-    return f"{findings.metric.upper()}: {findings.protocol.describe(split)}. Real images score {floor}."
+    protocol = findings.protocol
+    floor = figure(findings.floors[split]) + protocol.floor_caveat()
+    return f"{findings.metric.upper()}: {protocol.describe(split)}. Real images score {floor}."
 
 
 def budget(findings: Findings) -> str:

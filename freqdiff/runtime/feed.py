@@ -11,7 +11,7 @@ from ray.tune.search import Searcher
 from ray.util.queue import Queue
 
 from freqdiff.errors import FreqdiffError
-from freqdiff.runtime.worker import Crash
+from freqdiff.runtime.crash import Crash
 from freqdiff.training.run import Report, Run
 
 ATTEMPTS = 3  # for a run whose worker keeps being killed
@@ -49,6 +49,8 @@ class Feed(Searcher):
         elif ending.cause == "gpu_memory":
             self.out_of_gpu_memory = True
             self.again.append(run)
+        elif ending.cause == "lost":
+            self._lose(run, ending.message)
         elif ending.cause == "disk":
             raise FreqdiffError(f"the disk is full ({ending.message}): free some space and run this again.")
         else:
@@ -58,11 +60,7 @@ class Feed(Searcher):
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
         if run := self.active.pop(trial_id, None):  # it gave no result, so its process died
-            self.losses[run.name] += 1
-            if self.losses[run.name] < ATTEMPTS:
-                self.again.append(run)
-            else:
-                self._fail(run, f"its worker died {ATTEMPTS} times; if memory ran out, lower run.parallel")
+            self._lose(run, "if memory ran out, lower run.parallel")
 
     def collect_progress(self) -> None:
         waiting = self.mailbox.qsize()
@@ -72,6 +70,13 @@ class Feed(Searcher):
                 if run.name == report.run.name:
                     self.active[trial_id] = report.run
                     self.listen(report)
+
+    def _lose(self, run: Run, hint: str) -> None:
+        self.losses[run.name] += 1
+        if self.losses[run.name] < ATTEMPTS:
+            self.again.append(run)
+        else:
+            self._fail(run, f"its worker died {ATTEMPTS} times ({hint})")
 
     def _fail(self, run: Run, cause: str) -> None:
         self.listen(Report(replace(run, state="failed", error=cause)))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from freqdiff.errors import InputError
 from freqdiff.processes import ending_new_children
 from freqdiff.runtime.placement import Placement
 from freqdiff.runtime.quiet import keeping_sigterm, logging_to
@@ -42,6 +43,10 @@ def local_ray(placement: Placement, uses_train: bool, log: Path) -> Iterator[Non
     ):
         import ray
 
+        if ray.is_initialized():
+            raise InputError(
+                "this program has called ray.init(): drop local=True to use that Ray, or shut it down."
+            )
         try:
             with (
                 patch(

@@ -1,11 +1,10 @@
 """Runs trials through Ray Tune. Ray starts only when there is something to run."""
 
-import io
 import os
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +14,7 @@ from unittest.mock import patch
 from freqdiff.errors import FreqdiffError
 from freqdiff.progress import console
 from freqdiff.runtime.cluster import HEAD, joined
+from freqdiff.runtime.crash import OUT_OF_GPU_MEMORY, Crash
 from freqdiff.runtime.local import local_ray
 from freqdiff.runtime.placement import Placement
 from freqdiff.training.run import Report, Run
@@ -22,9 +22,6 @@ from freqdiff.training.run import Report, Run
 if TYPE_CHECKING:
     from freqdiff.runtime.feed import Feed
 
-OUT_OF_GPU_MEMORY = (
-    "one trial alone does not fit in GPU memory: lower train.batch, data.size or network.widths."
-)
 ON_HEAD = {HEAD: 0.001}  # what must outlive any worker node
 TUNE_SWITCHES = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # or `fit` swallows Ctrl-C and returns as if all were done
@@ -122,7 +119,6 @@ class Pool(ExitStack):
         )
         with (
             patch.dict(os.environ, TUNE_SWITCHES),
-            redirect_stdout(io.StringIO()),
             warnings.catch_warnings(action="ignore"),
         ):
             callbacks = [Ticker(feed.collect_progress), Ticker(self._vigil())]
@@ -135,15 +131,16 @@ class Pool(ExitStack):
 
 def run_here(task: Any, runs: Iterator[Run], listen: Listen) -> None:
     """`Pool.run` in this process, for one model on one worker, which gains nothing from Ray."""
-    import torch
-
     for run in runs:
         listen(Report(run))
         try:
             for report in task.trial(run):
                 listen(report)
-        except torch.OutOfMemoryError:
-            raise FreqdiffError(OUT_OF_GPU_MEMORY) from None
+        except RuntimeError as error:  # torch's
+            crash = Crash.of(error)
+            raise FreqdiffError(
+                OUT_OF_GPU_MEMORY if crash.cause == "gpu_memory" else crash.message
+            ) from error
 
 
 def _own_cause(error: BaseException) -> BaseException:

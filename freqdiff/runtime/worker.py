@@ -1,40 +1,21 @@
 """What runs in Ray's workers: one trial, in the Tune actor itself or under Ray Train."""
 
-import errno
+import os
 import pickle
 import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
-from textwrap import shorten
-from typing import Any, Literal, Self
+from typing import Any
 
 import ray
 from ray import tune
 from ray.util.queue import Queue
 
 from freqdiff.processes import collect_garbage_rarely
+from freqdiff.runtime.crash import Crash
 from freqdiff.training.run import Report, Run
-
-# cuBLAS and cuDNN report a full card as plain RuntimeErrors.
-GPU_MEMORY_SIGNS = "OutOfMemoryError: CUDA", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED"
-LOST_PEER_SIGNS = "closed by peer", "reset by peer", "NCCL"
-
-
-@dataclass(frozen=True)
-class Crash:
-    """A trial raised an error."""
-
-    message: str
-    cause: Literal["gpu_memory", "disk", "other"]
-
-    @classmethod
-    def of(cls, error: BaseException) -> Self:
-        message = shorten(f"{type(error).__name__}: {error}", 300)
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return cls(message, "disk")
-        return cls(message, "gpu_memory" if any(sign in message for sign in GPU_MEMORY_SIGNS) else "other")
 
 
 @dataclass(frozen=True)
@@ -81,26 +62,29 @@ def _one_thread() -> ThreadPoolExecutor:
 
 
 def _under_train(launch: Launch, run: Run) -> Report | Crash:
-    from ray.train import RunConfig, ScalingConfig, WorkerGroupError
+    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
     from ray.train.torch import TorchConfig, TorchTrainer
-    from ray.train.v2._internal.exceptions import RayTrainError
 
     from freqdiff.runtime.loopback_backend import LoopbackConfig
 
     name, use_gpu = f"{run.name}-{uuid.uuid4().hex[:8]}", "GPU" in launch.resources
     private = LoopbackConfig("nccl" if use_gpu else "gloo", meeting_file=f"{launch.scratch}/{name}.meeting")
+    # Train would retry a failed start for ever. The driver counts attempts, and judges how long to wait.
+    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(30 * 24 * 3600)
     trainer = TorchTrainer(
         partial(_work, launch, run),
         torch_config=TorchConfig() if launch.on_cluster and launch.workers > 1 else private,
         scaling_config=ScalingConfig(
             num_workers=launch.workers, use_gpu=use_gpu, resources_per_worker=launch.resources
         ),
-        run_config=RunConfig(name=name, storage_path=launch.scratch),
+        run_config=RunConfig(
+            name=name, storage_path=launch.scratch, failure_config=FailureConfig(controller_failure_limit=0)
+        ),
     )
     try:
         return trainer.fit().return_value
-    except WorkerGroupError as error:
-        for failure in error.worker_failures.values():
-            if not isinstance(failure, RayTrainError) and not any(s in str(failure) for s in LOST_PEER_SIGNS):
-                return Crash.of(failure)
-        raise  # a worker died: the driver gives the run another attempt
+    except TrainingFailedError as error:
+        traceback.print_exc()
+        failures = error.worker_failures.values() if isinstance(error, WorkerGroupError) else []
+        # When one worker raises, the others lose it. Its own error is the cause.
+        return min(map(Crash.of, failures or [error]), key=lambda crash: crash.cause == "lost")

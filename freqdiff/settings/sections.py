@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from freqdiff.data.settings import DataSettings
 from freqdiff.metrics.weights import input_size
@@ -41,7 +41,7 @@ class TrainSettings(Section):
 
 
 class EvalSettings(Section):
-    objective: Literal["fid", "kid"] = "fid"
+    objective: Annotated[Literal["fid", "kid"], BeforeValidator(lambda name: str(name).lower())] = "fid"
     extractor: str = "inception"
     input_size: Count | None = None
     samples: int = Field(default=10_000, ge=8)

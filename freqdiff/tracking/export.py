@@ -9,6 +9,8 @@ from typing import Any
 
 from freqdiff.errors import FreqdiffError, InputError, unknown
 from freqdiff.files import require_empty
+from freqdiff.noise.forms import OPERATOR_FILE
+from freqdiff.progress import console
 from freqdiff.report.page import PAGE_FILE
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.relocation import point_artifacts_at
@@ -49,7 +51,11 @@ def _finished_search(home: Path, name: str | None) -> Path:
         raise InputError(f"{home} holds no finished search: give the --home of one, or let it finish.")
     if name and name not in finished:
         raise unknown("finished search", name, finished)
-    return finished[name] if name else pages[-1].parents[1]
+    searches = [name for name, folder in finished.items() if (folder / "report" / OPERATOR_FILE).exists()]
+    chosen = finished.pop(name or (searches or list(finished))[-1])
+    if finished:
+        console.print(f"Also here, and exported only by --name: {', '.join(finished)}.")
+    return chosen
 
 
 class _Copier:

@@ -18,6 +18,7 @@ from freqdiff.tracking.registry import BEST, CANDIDATE, find_model
 from freqdiff.tracking.store import Store
 
 PUBLISHED_TAG, ORIGIN_TAG = "freqdiff.published", "freqdiff.origin"
+DISPLACED_TAG, WHITE_VERSION = "freqdiff.displaced_version", "1"
 BASELINE_TEXT = "The baseline: `best` stays white noise until an operator beats it."
 
 
@@ -68,8 +69,18 @@ class Registration:
             version = version or self._create(findings.candidate)
             self.client.set_registered_model_alias(self.name, CANDIDATE, version.version)
             if findings.verdict == "better" and (duel is None or duel.verdict == "better"):
+                displaced = (
+                    holder.tags.get(DISPLACED_TAG, WHITE_VERSION)
+                    if best == findings.candidate
+                    else holder.version
+                )
+                self.client.set_model_version_tag(self.name, version.version, DISPLACED_TAG, displaced)
                 holder = version
-                self.client.set_registered_model_alias(self.name, BEST, version.version)
+            elif findings.verdict == "worse" and best == findings.candidate:  # more seeds overturned its win
+                holder = self.client.get_model_version(
+                    self.name, holder.tags.get(DISPLACED_TAG, WHITE_VERSION)
+                )
+            self.client.set_registered_model_alias(self.name, BEST, holder.version)
             self._describe_model(holder)
             self.client.set_model_version_tag(self.name, version.version, "settled", "yes")
             return Standing(holder.tags["operator"])

@@ -37,6 +37,12 @@ class Protocol:
             f"({scoring.sampler}, {self.sampler_steps(split)} steps) against {references:,} {split} images"
         )
 
+    def floor_caveat(self, samples: int | None = None) -> str:
+        """Fewer images score worse, so a floor from too few is too high."""
+        real = len(self.dataset.train)
+        enough = real >= (samples or self.settings.eval.samples)
+        return "" if enough else f" (the real images are only {real:,}, which inflates their score)"
+
     def sampler_steps(self, split: str) -> int:
         return self.settings.eval.confirmation_steps if split == "test" else self.settings.eval.steps
 

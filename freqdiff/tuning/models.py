@@ -10,8 +10,8 @@ from torch import Tensor
 from freqdiff.data.dataset import load_images
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.errors import FreqdiffError, InputError
-from freqdiff.files import require_empty
-from freqdiff.progress import progress_bar
+from freqdiff.files import require_empty, require_writable_beside
+from freqdiff.progress import console, progress_bar
 from freqdiff.runtime.placement import Placement, this_machine
 from freqdiff.settings.presets import flatten, override, preset_settings
 from freqdiff.settings.sections import Settings
@@ -21,10 +21,11 @@ from freqdiff.training.model import MODEL_FILE, Diverged, Model, read_about, sav
 from freqdiff.training.randomness import derive_seed
 from freqdiff.training.run import Report, Run
 from freqdiff.tuning.plan import Plan, plan
-from freqdiff.tuning.request import Location, Options, Prepared, Request
+from freqdiff.tuning.request import Location, Options, Prepared, Request, typed_changes
 from freqdiff.tuning.results import Evaluation
 from freqdiff.tuning.session import Session
 
+SAMPLING_SETTINGS = "eval.sampler", "eval.steps", "run.device", "run.cores"
 SCORES = "fid", "kid", "precision", "recall", "spectrum_error"
 
 
@@ -46,6 +47,7 @@ class Train:
         return plan(self.request, model=f"{self.operator}, saved in {self.out}")
 
     def run(self) -> Evaluation:
+        require_writable_beside(self.out)
         request, prepared = self.request, self.request.prepare()
         self.operator.trainable_weights(*prepared.size)
         about = {
@@ -58,8 +60,11 @@ class Train:
         saved = read_about(self.out)
         if any(saved[key] != value for key, value in about.items()):
             raise InputError(f"{self.out} already holds a model with other settings: choose another --out.")
-        scores, measured = saved["validation"], prepared.protocol.describe("validation")
-        return Evaluation(**scores, real_images=prepared.real_score("validation"), measured=measured)
+        protocol = prepared.protocol
+        measured = protocol.describe("validation") + protocol.floor_caveat()
+        return Evaluation(
+            **saved["validation"], real_images=prepared.real_score("validation"), measured=measured
+        )
 
     def _train(self, prepared: Prepared, about: dict[str, Any]) -> None:
         settings = self.request.settings
@@ -88,7 +93,7 @@ class Evaluate:
         if not self.target.exists():
             raise InputError(f"{self.target} does not exist: give a model's folder, or images.")
         self.is_model = (self.target / MODEL_FILE).is_file()
-        base = _saved_settings(self.target, options.get("settings")) if self.is_model else None
+        base = _saved_settings(self.target, typed_changes(options)) if self.is_model else None
         if base and (preset := options.get("preset")):
             base = base.model_copy(update={"eval": preset_settings(preset).eval})
         self.request = Request.check(dataset, options | {"local": True}, {"run.parallel": 1}, base)
@@ -108,12 +113,17 @@ class Evaluate:
                 raise InputError(
                     f"the model draws {drawn} images, but the data's are {real}: check data.size."
                 )
+            if read_about(self.target)["protocol"]["data"]["fingerprint"] != prepared.dataset.fingerprint:
+                console.print(
+                    "This is not the very set that the model trained on, so it may have seen test images."
+                )
             images = torch.cat(list(_draw(model, settings.eval.samples, settings.seed))).numpy()
             measured = prepared.protocol.describe("test")
         else:
             images = load_images(self.target, like=prepared.dataset)
             measured = f"{len(images):,} images, {prepared.scorer('test').description} of the test split"
         scores = prepared.scorer("test").score(images)
+        measured += prepared.protocol.floor_caveat(len(images))
         return Evaluation(**scores, real_images=prepared.real_score("test", len(images)), measured=measured)
 
 
@@ -122,7 +132,10 @@ def sample(folder: Location, count: int, seed: int, changes: Mapping[str, Any] |
     if count < 1:
         raise InputError(f"the number of samples should be at least 1, not {count}.")
     folder = Path(folder).expanduser()
-    settings = override(_saved_settings(folder, changes), changes or {})
+    changes = flatten(changes or {})
+    settings = override(_saved_settings(folder, changes), changes)
+    for key in changes.keys() - SAMPLING_SETTINGS:
+        raise InputError(f"{key} has no effect on sampling, which takes {', '.join(SAMPLING_SETTINGS)}.")
     placement = Placement.on([this_machine()], settings.run).changed(parallel=1)
     torch.set_num_threads(placement.threads)
     return _draw(Model.load(folder, settings, torch.device(placement.device)), count, seed)
@@ -149,8 +162,10 @@ def _draw(model: Model, count: int, seed: int) -> Iterator[Tensor]:
             raise FreqdiffError(f"this model cannot sample: {error}.") from None
 
 
-def _saved_settings(folder: Path, changes: Mapping[str, Any] | None) -> Settings:
-    for key in flatten(changes or {}):
-        if key.startswith(("network.", "train.", "recipe")):
+def _saved_settings(folder: Path, changes: Mapping[str, Any]) -> Settings:
+    settings = Settings.checked(read_about(folder).get("settings"), str(folder / MODEL_FILE))
+    before, after = (flatten(s.model_dump()) for s in (settings, override(settings, changes)))
+    for key in before:
+        if key.startswith(("network.", "train.", "recipe")) and before[key] != after[key]:
             raise InputError(f"{key} was fixed when the model was trained: leave it out.")
-    return Settings.checked(read_about(folder).get("settings"), str(folder / MODEL_FILE))
+    return settings

@@ -47,7 +47,7 @@ def _files(request: Request, counts: Mapping[str, int], command: str, *flags: st
     words = ["freqdiff", command, "--dataset", request.dataset, *flags, "--settings", "settings.yaml"]
     versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
     return {
-        "repeat.sh": f'cd "$(dirname "$0")" && {shlex.join(words)} "$@"\n',
+        "repeat.sh": f'#!/bin/sh\ncd "$(dirname "$0")" && {shlex.join(words)} "$@"\n',
         "settings.yaml": _yaml(settings),
         "versions.json": json.dumps(versions, indent=1) + "\n",
     }

@@ -17,7 +17,7 @@ from freqdiff.metrics.weights import find_weights, pending_downloads
 from freqdiff.progress import Download, console
 from freqdiff.runtime.cluster import cluster_address, survey
 from freqdiff.runtime.placement import Placement, this_machine
-from freqdiff.settings.presets import flatten, override, preset_settings
+from freqdiff.settings.presets import flatten, override, preset_settings, read_settings_file
 from freqdiff.settings.sections import Settings
 from freqdiff.tracking.store import Store
 from freqdiff.training.checkpoints import Checkpoints
@@ -33,13 +33,18 @@ class Options(TypedDict, total=False):
     preset: str | None
     recipe: str | None
     seed: int | None
-    settings: Mapping[str, Any] | None
+    settings: Mapping[str, Any] | Location | None
     home: Location | None
     name: str | None
     data_dir: Location | None
     workers: int | None
     storage: str | None
     local: bool
+
+
+def typed_changes(options: Options) -> dict[str, Any]:
+    given = options.get("settings") or {}
+    return read_settings_file(Path(given).expanduser()) if isinstance(given, Location) else flatten(given)
 
 
 @dataclass(frozen=True)
@@ -58,9 +63,13 @@ class Request:
         cls, dataset: Location, options: Options, flags: Mapping[str, Any] = {}, base: Settings | None = None
     ) -> Self:
         """`flags` are settings that have a flag of their own. `base` stands in for the preset."""
+        if not isinstance(dataset, Location):
+            raise InputError(
+                f"dataset should be a name or a path, not {type(dataset).__name__}: save arrays as .npy."
+            )
         for key in options.keys() - Options.__annotations__.keys():
             raise unknown("keyword", key, Options.__annotations__)
-        changes = flatten(options.get("settings") or {})
+        changes = typed_changes(options)
         flags = {"recipe": options.get("recipe"), "seed": options.get("seed"), **flags}
         flags |= {"run.workers": options.get("workers"), "run.storage": options.get("storage")}
         changes |= {key: value for key, value in flags.items() if value is not None}
@@ -122,7 +131,13 @@ class Prepared:
             reference = np.asarray(getattr(self.dataset, split)[: scoring.references])
             key = f"{self.dataset.fingerprint}/{split}"
             self._scorers[split] = Scorer.build(
-                scoring.extractor, scoring.input_px, self.weights, reference, key, on
+                scoring.extractor,
+                scoring.input_px,
+                self.weights,
+                reference,
+                key,
+                on,
+                self.protocol.device == "cuda",
             )
         return self._scorers[split]
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 from freqdiff.errors import InputError
 from freqdiff.noise.forms import parse_operator
 from freqdiff.report.findings import WHITE, Axis, Findings
+from freqdiff.settings.presets import override
 from freqdiff.tracking.registry import AnyOperator, find_operator, model_uri
 from freqdiff.tuning.confirmation import HOLDER_TITLE, WHITE_TITLE, confirm, look_at
 from freqdiff.tuning.plan import Plan, comparison_plan, search_plan
 from freqdiff.tuning.repeat import comparison_files, search_files
-from freqdiff.tuning.request import Location, Options, Request
+from freqdiff.tuning.request import Location, Options, Request, typed_changes
 from freqdiff.tuning.results import Comparison, SearchResult
 from freqdiff.tuning.session import Session
 from freqdiff.tuning.space import AUTO, Range, find_spaces
@@ -28,6 +29,12 @@ class Search:
     ) -> None:
         self.spaces = find_spaces(family, space)
         self.request = Request.check(dataset, options, flags={"search.trials": trials})
+        if len(self.spaces) > 1 and trials is None and "search.trials" not in typed_changes(options):
+            # One family's budget would leave each too few trials to model.
+            doubled = override(
+                self.request.settings, {"search.trials": 2 * self.request.settings.search.trials}
+            )
+            self.request = replace(self.request, settings=doubled)
         if self.request.settings.search.trials <= (count := len(self.spaces)):
             raise InputError(f"white noise and {count} families need --trials {count + 1} or more.")
 
@@ -99,7 +106,8 @@ class Compare:
         self, dataset: Location, operators: Sequence[AnyOperator], seeds: int | None, options: Options
     ) -> None:
         self.request = request = Request.check(dataset, options, flags={"confirm.seeds": seeds})
-        specs = list(dict.fromkeys(str(find_operator(operator, request.store)) for operator in operators))
+        found = [find_operator(operator, request.store) for operator in operators]
+        specs = list(dict.fromkeys(WHITE if operator.is_white else str(operator) for operator in found))
         self.baseline = WHITE if WHITE in specs or len(specs) < 2 else specs[0]
         self.challengers = sorted(spec for spec in specs if spec != self.baseline)
         if not self.challengers:

@@ -4,26 +4,28 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from freqdiff.report.findings import WHITE
 from freqdiff.training.run import Run
 from freqdiff.tuning.proposals import observations
 from freqdiff.tuning.space import Space
 
 LENGTH_SCALES = 0.15, 0.3, 0.6, 1.2  # in the unit cube
+FAR = 100
 SIGNAL_OVER_NOISE = np.geomspace(0.1, 3000, 19)[:, None]  # as variances
 
 
 def choose(spaces: Sequence[Space], runs: Sequence[Run], metric: str) -> str | None:
     """The trained operator, other than white, with the lowest expected score."""
-    expected: list[tuple[float, str]] = []
-    for space in spaces:
-        if known := observations([run for run in runs if run.group == space.name], metric):
-            points = np.array([space.positions(run.operator) for run, _ in known])
-            means = surrogate_means(points, np.array([value for _, value in known]))
-            for (run, _), mean in zip(known, means, strict=True):
-                if run.state == "complete" and run.spec != WHITE:
-                    expected.append((mean, run.spec))
-    return min(expected)[1] if expected else None
+    known, points = [], []
+    width = max(len(space.searched) for space in spaces)
+    for index, space in enumerate(spaces):
+        for run, value in observations([run for run in runs if run.group == space.name], metric):
+            known.append((run, value))
+            # Families lie far apart in one model, so a family tried once is not taken at its word.
+            position = space.positions(run.operator)
+            points.append([FAR * index, *position, *[0] * (width - len(position))])
+    means = surrogate_means(np.array(points), np.array([value for _, value in known])) if known else []
+    ranked = (known[index][0] for index in np.argsort(means, kind="stable"))
+    return next((run.spec for run in ranked if run.state == "complete" and not run.operator.is_white), None)
 
 
 def surrogate_means(points: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -95,6 +95,7 @@ class Session:
             write_report(findings, self.ledger.of_role("confirm"), folder)
             for name, text in repeat.items():
                 (folder / name).write_text(text, encoding="utf-8")
+            (folder / "repeat.sh").chmod(0o755)
             marker.write_text(edition(findings))
         self.recorder.when_caught_up(lambda mirror: publish_report(mirror, findings, folder))
         return folder / PAGE_FILE

@@ -37,7 +37,8 @@ class Watch:
         share = self.training_share * run.step / self.settings.train.steps if run.state == "running" else 1.0
         gained = share - self.shares.get(run.name, 0.0)
         self.shares[run.name], self.done = share, self.done + gained
-        self.advance(gained)
+        if gained:  # or the bar would take start-up for the pace
+            self.advance(gained)
         if self.done and not self.first:
             self.first = time.monotonic(), self.done
         if run.state != "running":

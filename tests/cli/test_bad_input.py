@@ -40,6 +40,7 @@ def empty_folder(tmp_path, monkeypatch):
         (f"{SEARCH} --set eval.extractor=dino", "did you mean 'dinov2'"),
         ("search --dataset mnsit", "did you mean 'mnist'"),
         ("compare --dataset mnist-5k --operator white", "nothing to compare"),
+        ("compare --dataset mnist-5k --operator power_law:alpha=0", "nothing to compare"),
         ("train --dataset mnist-5k --operator power_law --out model", "needs a value for alpha"),
         ("sample nowhere -n 3 --out samples", "is not a model"),
         ("evaluate nowhere --dataset mnist-5k", "does not exist"),

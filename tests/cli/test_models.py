@@ -112,3 +112,23 @@ def test_the_manuals_own_loop_runs(digits, tmp_path, monkeypatch):
     exec(example.replace("range(1000)", "range(2)").replace("n=16", "n=2, steps=3"), names)
     assert (names["samples"].shape, names["samples"].dtype) == ((2, 1, 32, 32), torch.uint8)
     assert names["unet"].training
+
+
+def test_an_out_folder_that_cannot_be_made_is_refused_before_training(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="cannot write in"):
+        freqdiff.train("mnist-5k", "white", tmp_path / "file/model", home=tmp_path / "home", settings=TINY)
+    assert not (tmp_path / "home").exists()
+
+
+def test_settings_that_a_saved_model_would_ignore_are_refused(model):
+    with pytest.raises(InputError, match="has no effect on sampling"):
+        freqdiff.sample(model, 1, settings={"data.size": 64})
+    with pytest.raises(InputError, match="fixed when the model was trained"):
+        freqdiff.evaluate(model, "mnist-5k", settings={"train.steps": 1})
+
+
+def test_evaluate_says_when_the_images_differ_or_are_too_few(model, folder, capsys):
+    result = freqdiff.evaluate(model, "mnist-5k", settings=TINY | {"data.limit": 60, "eval.samples": 40})
+    assert "may have seen test images" in capsys.readouterr().err
+    assert "the real images are only 36" in result.measured

@@ -1,8 +1,9 @@
 """Real Ray Tune, on one cluster with a GPU that exists only in Ray's books."""
 
 import pytest
+import ray
 
-from freqdiff import FreqdiffError
+from freqdiff import FreqdiffError, InputError
 from freqdiff.runtime.cluster import Node
 from freqdiff.runtime.placement import Placement
 from freqdiff.runtime.pool import Pool
@@ -59,3 +60,13 @@ def test_out_of_gpu_memory_lowers_the_trials_a_gpu(perform, pool):
 def test_hopeless_work_ends_with_the_cause(perform, faults, message):
     with pytest.raises(FreqdiffError, match=message):
         perform(*faults)
+
+
+def test_a_ray_that_is_already_up_is_left_alone(perform, pool, tmp_path):
+    perform("")
+    with (
+        pytest.raises(InputError, match=r"has called ray.init"),
+        Pool(pool.placement, False, tmp_path) as second,
+    ):
+        second.run(None, iter([]), print)
+    assert ray.is_initialized()

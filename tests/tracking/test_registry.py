@@ -191,3 +191,12 @@ def test_a_database_cut_short_in_the_making_is_not_left_behind(tmp_path, monkeyp
     with pytest.raises(KeyboardInterrupt):
         Store.of(tmp_path).connect()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_win_that_more_seeds_overturn_gives_best_back(search, monkeypatch):
+    earlier = search("exp_decay")
+    winner = search("power_law")
+    assert winner.best == winner.operator
+    monkeypatch.setitem(FID, "power_law", 60)
+    overturned = search("power_law", confirm__seeds=12)
+    assert (overturned.verdict, overturned.best) == ("worse", earlier.operator)

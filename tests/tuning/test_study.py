@@ -91,3 +91,10 @@ def test_a_long_search_models_a_bounded_number_of_trials(explored):
     runs = [replace(run, number=n, curves={"fid": [(1, 1 + n)]}) for n in range(500)]
     numbers = [run.number for run, _ in observations(runs, "fid")]
     assert (len(numbers), numbers[0], numbers[-1]) == (MOST_RUNS_MODELLED, 0, 499)
+
+
+def test_white_under_another_name_is_no_candidate(explored):
+    space = Space("power_law", "power_law", {"alpha": Choice(choices=[0, 0.5])}, {}, {})
+    study = explored([space], lambda p: 10 + p.get("alpha", 0), 4)
+    assert "power_law:alpha=0" in [run.spec for run in study.ledger.runs.values()]
+    assert study.choices()["candidate"] == "power_law:alpha=0.5"
