@@ -136,9 +136,8 @@ def _patches(pixels: np.ndarray, size: Size, most: int) -> np.ndarray:
 def _measured(patches: np.ndarray, picture: Picture) -> Shaped:
     colour = patches if picture.opacity is None else patches[..., :-1]
     if isinstance(picture.pixels, Image.Image) or picture.pixels.dtype == np.uint8:
-        return Shaped(
-            patches, "8-bit", 0, 255, _is_grey(colour, slack=1)
-        )  # lossy formats round channels apart
+        # Lossy formats round the channels of a grey image apart.
+        return Shaped(patches, "8-bit", 0, 255, _is_grey(colour, slack=1))
     depth = depth_of(picture.pixels.dtype)
     low = picture.pixels.min()
     high = picture.pixels.max() if depth == "float" else max(_peak(picture.pixels), colour.max())

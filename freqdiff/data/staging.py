@@ -180,7 +180,6 @@ def _shape_all(batch: Batch, shaping: Shaping) -> list[Outcome]:
         try:
             outcomes.append((position, shape(stored, shaping)))
         except (Unreadable, Refused) as problem:
-            outcomes.append(
-                (position, type(problem)(str(problem)))
-            )  # without the frames that hold its pixels
+            # A copy, without the frames that hold its pixels.
+            outcomes.append((position, type(problem)(str(problem))))
     return outcomes

@@ -23,7 +23,9 @@ def choose(spaces: Sequence[Space], runs: Sequence[Run], metric: str) -> str | N
             # Families lie far apart in one model, so a family tried once is not taken at its word.
             position = space.positions(run.operator)
             points.append([FAR * index, *position, *[0] * (width - len(position))])
-    means = surrogate_means(np.array(points), np.array([value for _, value in known])) if known else []
+    if not known:
+        return None
+    means = surrogate_means(np.array(points), np.array([value for _, value in known]))
     ranked = (known[index][0] for index in np.argsort(means, kind="stable"))
     return next((run.spec for run in ranked if run.state == "complete" and not run.operator.is_white), None)
 
