@@ -49,9 +49,8 @@ def local_ray(placement: Placement, uses_train: bool, log: Path) -> Iterator[Non
             )
         try:
             with (
-                patch(
-                    "ray._private.ray_constants.ENABLE_RAY_CLUSTER", False
-                ),  # in case Ray was imported before
+                # Ray reads that switch as it is imported, which may have been earlier.
+                patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
                 logging_to(log),
                 ending_new_children(first=ray.shutdown),
             ):

@@ -27,9 +27,8 @@ class Checkpoints:
 
     def write(self, run: str, state: bytes) -> None:
         if self._on_s3:
-            _s3().put_object(
-                **self._object(run), Body=state
-            )  # in one piece: a lost node leaves no parts to bill
+            # In one piece, so that a lost node leaves no unfinished upload to be billed.
+            _s3().put_object(**self._object(run), Body=state)
         else:
             with atomically(self._file(run)) as scratch:
                 scratch.write_bytes(state)

@@ -31,10 +31,8 @@ class Search:
         self.request = Request.check(dataset, options, flags={"search.trials": trials})
         if len(self.spaces) > 1 and trials is None and "search.trials" not in typed_changes(options):
             # One family's budget would leave each too few trials to model.
-            doubled = override(
-                self.request.settings, {"search.trials": 2 * self.request.settings.search.trials}
-            )
-            self.request = replace(self.request, settings=doubled)
+            doubled = {"search.trials": 2 * self.request.settings.search.trials}
+            self.request = replace(self.request, settings=override(self.request.settings, doubled))
         if self.request.settings.search.trials <= (count := len(self.spaces)):
             raise InputError(f"white noise and {count} families need --trials {count + 1} or more.")
 
@@ -53,9 +51,8 @@ class Search:
                 session.execute("validation", study.runs(), count)
             findings, best = self._confirm_and_register(session, study.choices())
             seeds = findings.duels[0].seeds if findings.duels else 0
-            report = session.publish(
-                findings, search_files(request, self.spaces, len(findings.trials), seeds)
-            )
+            repeat = search_files(request, self.spaces, len(findings.trials), seeds)
+            report = session.publish(findings, repeat)
         uri = model_uri(prepared.protocol.name)
         return SearchResult(findings, request.store.uri, report, uri, parse_operator(best) if best else None)
 

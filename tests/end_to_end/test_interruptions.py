@@ -30,9 +30,8 @@ def test_every_signal_in_every_phase_loses_nothing(shell, monkeypatch, capsys):
             assert run(["search", "--dataset", "mnist-5k", "--settings", "tiny.yaml", *flags]) == 2
             assert "already running in another process" in capsys.readouterr().err
         driver.wait_for(lambda: shell.checkpoints(moment))  # noqa: B023
-        (os.killpg if number == signal.SIGINT else os.kill)(
-            driver.process.pid, number
-        )  # Ctrl-C hits the group
+        send = os.killpg if number == signal.SIGINT else os.kill  # Ctrl-C hits the whole group
+        send(driver.process.pid, number)
         if number == signal.SIGKILL:
             assert driver.wait() == -signal.SIGKILL
             wait_until(lambda: not driver.survivors("ray::"))  # noqa: B023

@@ -15,6 +15,7 @@ from tests.stand_ins import Faulty
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
     with Pool(Placement([Node(2, gpus=1)], RunSettings()), False, tmp_path_factory.mktemp("ray")) as pool:
+        pool.run(None, iter([]), print)  # starts Ray at this size
         yield pool
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,9 @@ from freqdiff.runtime.pool import Pool
 from freqdiff.tracking.export import export_search
 from freqdiff.tracking.registry import BestIsWhite
 from freqdiff.tracking.store import Store, load_mlflow
+from freqdiff.tracking.ui import free_port
 from freqdiff.training.run import Report
+from tests.servers import mlflow_server, wait_until
 from tests.stand_ins import scored
 from tests.support import TINY
 
@@ -200,3 +203,18 @@ def test_a_win_that_more_seeds_overturn_gives_best_back(search, monkeypatch):
     monkeypatch.setitem(FID, "power_law", 60)
     overturned = search("power_law", confirm__seeds=12)
     assert (overturned.verdict, overturned.best) == ("worse", earlier.operator)
+
+
+def test_the_record_catches_up_when_the_server_comes_during_the_search(search, home, monkeypatch, capsys):
+    port, stand_in = free_port(0), Pool.run
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+    with ExitStack() as servers:
+
+        def run_and_then_start_the_server(*arguments):
+            stand_in(*arguments)
+            wait_until(lambda: "MLflow is not taking the record" in capsys.readouterr().err)
+            servers.enter_context(mlflow_server(home, port))
+
+        monkeypatch.setattr(Pool, "run", run_and_then_start_the_server)
+        assert search("power_law", confirm__seeds=0).best == White()
+        assert [run.info.status for run in Store.of().connect().search_runs(["1"])] == ["FINISHED"] * 4
