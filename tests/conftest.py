@@ -19,7 +19,7 @@ collect_garbage_rarely()
 
 def pytest_collection_modifyitems(items):
     """The long tests go first, so that the short ones can even out the workers."""
-    items.sort(key=lambda item: item.path.parent.name != "end_to_end")
+    items.sort(key=lambda item: item.path.parent.name not in ("end_to_end", "runtime", "tracking"))
 
 
 @pytest.fixture(scope="session", autouse=True)
