@@ -78,7 +78,8 @@ def of_training(result: Evaluation, flags: Flags) -> str:
     model = str(flags["out"])
     sample = ["freqdiff", "sample", model, "-n", "64", "--out", "samples"]
     evaluate = ["freqdiff", "evaluate", model, *_repeat(flags, "dataset", "data_dir")]
-    steps = [sample] if flags.get("relay") else [sample, evaluate]  # the laptop has none of the head's images
+    downloaded_to_head = flags.get("relay") and not Path(flags["dataset"]).exists()
+    steps = [sample] if downloaded_to_head else [sample, evaluate]
     return "\n".join([of_evaluation(result, flags), "", "Next", *(f"  {shlex.join(step)}" for step in steps)])
 
 

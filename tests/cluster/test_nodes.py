@@ -84,9 +84,12 @@ def test_a_head_with_no_worker_asks_for_gpus_and_does_not_wait_for_ever(nodes, s
 
     driver = nodes.start(*search, "--set", "run.wait_minutes=0.5")
     driver.wait_for(lambda: "Waiting for the cluster to start a worker" in driver.err.read_text())
-    status = nodes.start(RAY, "status")
-    assert status.wait() == 0
-    assert "'GPU': 0.333" in status.out.read_text()
+
+    def gpus_are_demanded():  # the status is a few seconds old
+        status = nodes.start(RAY, "status")
+        return status.wait() == 0 and "'GPU': 0.333" in status.out.read_text()
+
+    driver.wait_for(gpus_are_demanded)
     assert driver.wait() == 1
     assert "preset standard" in driver.err.read_text()
     assert "no worker came in 0.5 minutes" in driver.err.read_text()
