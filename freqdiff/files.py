@@ -38,6 +38,16 @@ def atomically(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextmanager
+def folder_atomically(folder: Path) -> Iterator[Path]:
+    """Yield a path to build at. It becomes `folder`, which may be there but empty, if the block succeeds."""
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+        yield (draft := Path(scratch, "draft"))
+        draft.replace(folder)
+
+
 def require_empty(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(

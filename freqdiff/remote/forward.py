@@ -4,7 +4,6 @@ import json
 import random
 import shlex
 import subprocess
-import tempfile
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from freqdiff.errors import FreqdiffError
-from freqdiff.files import digest, require_empty
+from freqdiff.files import digest, folder_atomically, require_empty
 from freqdiff.progress import console
 from freqdiff.remote.connection import SSH_FAILED, Head
 from freqdiff.remote.inputs import Input, code_fingerprint
@@ -120,9 +119,5 @@ def _status(head: Head, status: int) -> int:
 
 
 def _bring(head: Head, folder: str, out: Path) -> None:
-    """`out` appears whole or not at all."""
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
-        head.bring(folder, whole := Path(scratch, "whole"))
-        whole.replace(out)
+    with folder_atomically(out) as draft:
+        head.bring(folder, draft)

@@ -7,6 +7,7 @@ from typing import Self
 
 import psutil
 
+from freqdiff.data.wording import counted
 from freqdiff.errors import InputError
 from freqdiff.runtime.cluster import AUTO, Node
 from freqdiff.settings.sections import RunSettings
@@ -90,10 +91,10 @@ class Placement:
         cluster = "this Ray cluster" if self.address == AUTO else f"the Ray cluster at {self.address}"
         place = f"{cluster}, up to " if self.address else "this machine, "
         cores = sum(node.cores for node in self.hosts)
-        text = place + (_count(self.gpus, "GPU") if self.gpus else _count(cores, "CPU core"))
-        each = f"{self.trials_per_gpu} a GPU" if self.gpus else f"{_count(self.threads, 'thread')} each"
+        text = place + (counted(self.gpus, "GPU") if self.gpus else counted(cores, "CPU core"))
+        each = f"{self.trials_per_gpu} a GPU" if self.gpus else f"{counted(self.threads, 'thread')} each"
         team = f" of {self.settings.workers} workers" * (self.settings.workers > 1)
-        return f"{text}: {_count(self.slots, 'run')}{team} at a time, {each}"
+        return f"{text}: {counted(self.slots, 'run')}{team} at a time, {each}"
 
     @property
     def _room(self) -> int:
@@ -104,7 +105,3 @@ class Placement:
             return min(node.gpus * self.trials_per_gpu, node.cores)
         unasked = max(1, int(min(MOST_CPU_TRIALS_A_NODE, node.memory_bytes / BYTES_A_WORKER)))
         return min(node.cores, (self.settings.parallel or unasked) * self.settings.workers)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -8,7 +8,7 @@ from textwrap import shorten
 from typing import Any
 
 from freqdiff.errors import FreqdiffError, InputError, unknown
-from freqdiff.files import require_empty
+from freqdiff.files import folder_atomically, require_empty
 from freqdiff.noise.forms import OPERATOR_FILE
 from freqdiff.progress import console
 from freqdiff.report.page import PAGE_FILE
@@ -25,10 +25,7 @@ def export_search(store: Store, name: str | None, out: Path) -> str:
     load_mlflow()
     from mlflow.exceptions import MlflowException
 
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".exporting-") as scratch:
-        draft = Path(scratch, "export")
+    with folder_atomically(out) as draft:
         shutil.copytree(folder / "report", draft)
         shutil.copytree(
             folder, draft / "searches" / folder.name, ignore=shutil.ignore_patterns("checkpoints", ".lock")
@@ -40,7 +37,6 @@ def export_search(store: Store, name: str | None, out: Path) -> str:
             raise FreqdiffError(f"cannot read the MLflow record: {shorten(error.message, 200)}") from None
         # Relative, so that a plain `mlflow ui` in the folder works too, wherever the folder goes.
         point_artifacts_at("artifacts", draft / "mlflow.db")
-        draft.rename(out)
     return folder.name
 
 

@@ -1,6 +1,5 @@
 """A network with the process it was trained on: what samples, and what `freqdiff train` saves."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from freqdiff.data.spectrum import Spectrum, to_pixels
 from freqdiff.diffusion.process import Process
 from freqdiff.errors import InputError
-from freqdiff.files import read_stamped, stamp, write_json
+from freqdiff.files import folder_atomically, read_stamped, stamp, write_json
 from freqdiff.noise.forms import OPERATOR_FILE, read_operator, write_operator
 from freqdiff.settings.sections import Settings
 from freqdiff.training.randomness import derive_seed
@@ -95,9 +94,7 @@ class Model:
 
 def save_model(folder: Path, ending: Report, spectrum: Spectrum, about: dict[str, Any]) -> None:
     """The folder appears whole or not at all. If it is there already, it must be empty."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".saving-") as scratch:
-        draft = Path(scratch, "model")
+    with folder_atomically(folder) as draft:
         write_operator(ending.run.operator, draft / OPERATOR_FILE)
         write_json(draft / MODEL_FILE, stamp(*FORMAT, about))
         files = {
@@ -108,7 +105,6 @@ def save_model(folder: Path, ending: Report, spectrum: Spectrum, about: dict[str
         for name, content in files.items():
             assert content is not None
             (draft / name).write_bytes(content)
-        draft.rename(folder)
 
 
 def read_about(folder: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from freqdiff.data.wording import counted
 from freqdiff.progress import console, progress_bar
 from freqdiff.report import words
 from freqdiff.settings.sections import Settings
@@ -13,7 +14,7 @@ from freqdiff.training.run import Run
 
 @contextmanager
 def watching(settings: Settings, label: str, count: int) -> Iterator["Watch"]:
-    console.print(f"{label}: {count} run{'s' * (count > 1)} to go.")
+    console.print(f"{label}: {counted(count, 'run')} to go.")
     with progress_bar(label, count) as advance:
         yield Watch(settings, count, advance)
 
