@@ -13,6 +13,7 @@ from freqdiff.data.settings import DataSettings
 from freqdiff.data.shaping import DIGIT_SIZE, Shaping
 from freqdiff.data.sources import Source, find_source
 from freqdiff.data.staging import stage
+from freqdiff.data.units import Units
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import cache_dir, digest
 from freqdiff.progress import console
@@ -20,7 +21,7 @@ from freqdiff.progress import console
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Three disjoint, read-only uint8 (N, C, H, W) arrays, shuffled so that any prefix is a fair sample."""
+    """Three disjoint, read-only (N, C, H, W) arrays, shuffled so that any prefix is a fair sample."""
 
     name: str
     fingerprint: str
@@ -31,6 +32,8 @@ class Dataset:
     test: np.ndarray
     notes: tuple[str, ...] = ()
     shaping: Shaping = Shaping(None)  # noqa: RUF009 (it is immutable)
+    units: Units | None = None
+    """None for pictures, which are uint8. Otherwise the arrays are float32, normalised by these."""
 
 
 def prepare(source: Source) -> Dataset:
