@@ -1,1 +1,1 @@
-"""From whatever holds the images to three cached uint8 arrays: sources, decoding, splits and the cache."""
+"""From whatever holds the images to three cached arrays: sources, decoding, splits and the cache."""

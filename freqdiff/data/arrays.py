@@ -3,16 +3,19 @@
 import gzip
 import math
 import pickletools
+import shutil
 import struct
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from freqdiff.data.entries import Entry, reading
+from freqdiff.data.entries import Entry, File, reading
+from freqdiff.data.layout import Hints, Layout, could_be_grey_pictures, find_layout, is_one_image
 from freqdiff.data.limits import check_image_bytes, check_unpacked
 from freqdiff.data.shelf import NotImages, Shelf, choose_column, row_names
 from freqdiff.data.splits import without_split
@@ -22,6 +25,7 @@ Opener = Callable[[], AbstractContextManager[Any]]
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _CIFAR_SHAPE = (3, 32, 32)
+_BYTES_AT_ONCE = 16 * 2**20
 
 
 class _Header(NamedTuple):
@@ -31,26 +35,28 @@ class _Header(NamedTuple):
     offset: int
 
 
-def numpy_shelves(entry: Entry, column: str | None) -> list[Shelf]:
+def numpy_shelves(entry: Entry, hints: Hints) -> list[Shelf]:
     if entry.name.lower().endswith(".npy"):
-        return [_streamed(entry.name, entry.open, _npy_header(entry.open))]
+        return [_streamed(entry, entry.name, entry.open, _npy_header(entry.open), hints)]
     with entry.open() as file, zipfile.ZipFile(file) as archive:
         keys = sorted(name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy"))
     openers = {key: partial(_open_in_npz, entry, key) for key in keys}
     headers = {key: _npy_header(opener) for key, opener in openers.items()}
-    stacks = [key for key in keys if len(headers[key].shape) >= 3]
+    stacks = [key for key in keys if _could_be_images(headers[key].shape, hints)]
     if not stacks:
         found = ", ".join(f"{key} has shape {headers[key].shape}" for key in keys) or "it is empty"
         raise _not_a_stack(entry.name, found)
     # x_train and x_test are one set of images; x_train and y_train are two.
-    sets = {key: key if key == column else without_split(key) or "unnamed" for key in stacks}
-    chosen = choose_column(entry.name, sorted(set(sets.values())), column)
+    sets = {key: key if key == hints.column else without_split(key) or "unnamed" for key in stacks}
+    chosen = choose_column(entry.name, sorted(set(sets.values())), hints.column)
     return [
-        _streamed(f"{entry.name}/{key}", openers[key], headers[key]) for key in sets if sets[key] == chosen
+        _streamed(entry, f"{entry.name}/{key}", openers[key], headers[key], hints)
+        for key in sets
+        if sets[key] == chosen
     ]
 
 
-def idx_shelves(entry: Entry, column: str | None) -> list[Shelf]:
+def idx_shelves(entry: Entry, hints: Hints) -> list[Shelf]:
     opener = partial(_open_idx, entry)
     with opener() as stream:
         magic = stream.read(4)
@@ -58,15 +64,15 @@ def idx_shelves(entry: Entry, column: str | None) -> list[Shelf]:
             raise ValueError("it does not start like an IDX file")
         shape = struct.unpack(f">{magic[3]}I", _read_exactly(stream, 4 * magic[3]))
         header = _Header(shape, False, np.dtype(_IDX_TYPES[magic[2]]), stream.tell())
-    return [_streamed(entry.name, opener, header)]
+    return [_streamed(entry, entry.name, opener, header, hints)]
 
 
-def cifar_shelves(entry: Entry, column: str | None) -> list[Shelf]:
+def cifar_shelves(entry: Entry, hints: Hints) -> list[Shelf]:
     check_image_bytes(entry.name, entry.size)
     return [_loaded(entry.name, partial(_cifar_pixels, entry))]
 
 
-def digit_shelves(entry: Entry, column: str | None) -> list[Shelf]:
+def digit_shelves(entry: Entry, hints: Hints) -> list[Shelf]:
     with entry.open() as file, gzip.open(file) as rows:
         digits = np.loadtxt(rows, delimiter=",", dtype=np.uint8)[:, :-1]  # the label comes last
     return [_loaded(entry.name, lambda: digits.reshape(-1, 28, 28, 1))]
@@ -82,60 +88,66 @@ def _loaded(name: str, load: Callable[[], np.ndarray]) -> Shelf:
     return Shelf(row_names(name, len(load())), read)
 
 
-def _streamed(name: str, opener: Opener, header: _Header) -> Shelf:
-    channel_axis = _channel_axis(name, header.shape)
+def _streamed(entry: Entry, name: str, opener: Opener, header: _Header, hints: Hints) -> Shelf:
+    if not _could_be_images(header.shape, hints) or 0 in header.shape:
+        raise _not_a_stack(name, f"it has shape {header.shape}")
+    with reading(name):
+        layout = _layout(header, hints)
     if header.dtype.kind not in "buif":
-        raise InputError(f"{name} holds values of type {header.dtype}: save the pixels as uint8 or float.")
-    count, *image_shape = header.shape
-    image_bytes = math.prod(image_shape) * header.dtype.itemsize
+        raise InputError(f"{name} holds values of type {header.dtype}: save them as integers or floats.")
+    image_bytes = math.prod(layout.lengths("CHW")) * header.dtype.itemsize
     check_image_bytes(f"each image of {name}", image_bytes)
-    check_unpacked(name, count * image_bytes, count)
+    check_unpacked(name, layout.images * image_bytes, layout.images)
 
     def stored(rows: Sequence[int]) -> Iterator[np.ndarray]:
         with reading(name), opener() as stream:
-            if header.column_major:  # each image is strewn over the whole file
-                images = np.lib.format.read_array(stream, allow_pickle=False)
-                yield from (images[row] for row in rows)
+            if header.column_major and layout.images > 1:
+                on_disk = isinstance(entry, File) and name == entry.name
+                yield from _strewn(stream, on_disk, header, layout, rows)
                 return
             for row in rows:
                 stream.seek(header.offset + row * image_bytes)
-                yield np.frombuffer(_read_exactly(stream, image_bytes), header.dtype).reshape(image_shape)
+                values = np.frombuffer(_read_exactly(stream, image_bytes), header.dtype)
+                yield values.reshape(layout.lengths("CHW"), order="F" if header.column_major else "C")
 
-    def channels_last(image: np.ndarray) -> np.ndarray:
-        return image[..., None] if channel_axis is None else np.moveaxis(image, channel_axis, -1)
-
-    return Shelf(row_names(name, count), lambda rows: map(channels_last, stored(rows)))
+    names = row_names(name, layout.images) if "N" in layout.axes else [entry.name]
+    return Shelf(names, lambda rows: map(layout.image, stored(rows)))
 
 
-def _channel_axis(name: str, shape: tuple[int, ...]) -> int | None:
-    """Where one image of a stack keeps its channels. We refuse to guess."""
-    if len(shape) < 3 or 0 in shape:
-        raise _not_a_stack(name, f"it has shape {shape}")
-    if len(shape) == 3:
-        if shape[0] == 3 or shape[2] <= 4:
-            raise InputError(
-                f"{name} is ambiguous: shape {shape} could be one image with channels or many grey ones. "
-                "Save it as (N, C, H, W)."
-            )
-        return None
-    axes = [axis for axis in (0, 2) if len(shape) == 4 and shape[1 + axis] in (1, 3)]
-    if len(axes) == 2:
-        raise InputError(
-            f"{name} is ambiguous: in shape {shape} the channels could come first or last. "
-            "Save the images as PNG files instead."
-        )
-    if not axes:
-        raise InputError(
-            f"{name} has shape {shape}, but only stacks of images with 1 or 3 channels are read: "
-            "save the planes or channels you want as (N, C, H, W) or (N, H, W, C)."
-        )
-    return axes[0]
+def _strewn(
+    stream: IO[bytes], on_disk: bool, header: _Header, layout: Layout, rows: Sequence[int]
+) -> Iterator[np.ndarray]:
+    """The images of a column-major array. Each is strewn over the whole file, which is therefore mapped."""
+    with ExitStack() as stack:
+        if not on_disk:
+            packed, stream = stream, stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(packed, stream)
+            stream.flush()
+        images = np.memmap(stream, header.dtype, "r", header.offset, header.shape, "F")
+        step = max(1, _BYTES_AT_ONCE * layout.images // images.nbytes)
+        for start in range(0, len(rows), step):
+            yield from np.asarray(images[np.unravel_index(rows[start : start + step], layout.lengths("N"))])
+
+
+def _could_be_images(shape: tuple[int, ...], hints: Hints) -> bool:
+    """Two axes are more often labels or flattened images than one image."""
+    return len(shape) >= 3 or (len(shape) == 2 and hints.axes == "HW")
+
+
+def _layout(header: _Header, hints: Hints) -> Layout:
+    """Pictures come in batches of any length, while a few planes of values may be one image's channels."""
+    if hints.kind == "values" or hints.axes or not could_be_grey_pictures(header.shape):
+        return find_layout(header.shape, hints)
+    if hints.kind == "auto" and header.dtype.name == "uint16":  # as a microscope's channels are
+        return find_layout(header.shape, hints, None if is_one_image(header.shape, hints.files) else "NHW")
+    return Layout(header.shape, "NHW")
 
 
 def _not_a_stack(name: str, found: str) -> NotImages:
     return NotImages(
         f"{name} is not a stack of images ({found}): "
-        "save one array of numbers shaped (N, H, W), (N, C, H, W) or (N, H, W, C)."
+        "save one array of numbers shaped (N, H, W), (N, C, H, W) or (N, H, W, C), "
+        "or set data.axes=HW if each file is one image."
     )
 
 

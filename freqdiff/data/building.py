@@ -3,18 +3,23 @@
 import hashlib
 import posixpath
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from freqdiff.data.cache import Record, store_pixels
 from freqdiff.data.contents import Contents, open_contents
 from freqdiff.data.entries import File
+from freqdiff.data.layout import Hints
 from freqdiff.data.shaping import Shaping
 from freqdiff.data.sources import Source
 from freqdiff.data.splits import SPLITS, TEST, TRAIN, VALIDATION, Row, choose, given_splits, split_rows
-from freqdiff.data.staging import Staged, stage
-from freqdiff.data.wording import counted
+from freqdiff.data.staged import Staged, StagedPictures, StagedValues
+from freqdiff.data.staging import stage
+from freqdiff.data.units import Units
+from freqdiff.data.wording import counted, some_of
 from freqdiff.errors import InputError
 
 FEWEST_IN_A_SPLIT = 10
@@ -22,9 +27,9 @@ FEWEST_IN_A_SPLIT = 10
 _ENOUGH_TO_MEASURE = 1000
 
 
-def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path) -> Record:
+def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path, hints: Hints) -> Record:
     settings = source.settings
-    with open_contents(source.name, files, settings.column) as contents:
+    with open_contents(source.name, files, hints) as contents:
         given = given_splits(contents.names)
         chosen = choose(given, contents.in_name_order(), settings.limit)
         if shaping.patches and settings.limit:
@@ -32,33 +37,56 @@ def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path)
         with stage(source.name, contents, chosen, shaping, folder) as staged:
             rows = _rows(source, staged, contents, given)
             members = split_rows(rows)
-            _check_enough(source, rows, members)
+            _check_enough(source, rows, members, staged.channels)
             order = [number for split in SPLITS for number in members[split]]
             counts = [len(members[split]) for split in SPLITS]
             shape = (len(order), staged.channels, *staged.size)
             digests = b"".join(rows[number].digest for number in order)
-            fingerprint = hashlib.sha256(f"{shape}{counts}".encode() + digests).hexdigest()
-            store_pixels(folder, fingerprint, shape, map(staged.pixels, order))
+            identity, units = f"{shape}{counts}", None
+            images: Iterator[np.ndarray] = map(staged.pixels, order)
+            if isinstance(staged, StagedValues):
+                units = Units.measure(lambda: map(staged.pixels, members[TRAIN]), staged.stored_as.name)
+                identity += f"{units.mean}{units.scale}"
+                images = _normalised(staged, order, units, contents.names)
+            fingerprint = hashlib.sha256(identity.encode() + digests).hexdigest()
+            store_pixels(folder, fingerprint, shape, images, np.float32 if units else np.uint8)
     notes = [
         *contents.notes,
         *_source_notes(source, len(contents.names), len(chosen), given),
         *staged.notes,
+        *(_value_notes(units) if units else ()),
         *_split_notes(rows, members),
     ]
-    return Record(fingerprint, counts, notes)
+    return Record(fingerprint, counts, notes, units.as_json() if units else None)
+
+
+def _normalised(
+    staged: StagedValues, order: Sequence[int], units: Units, names: Sequence[str]
+) -> Iterator[np.ndarray]:
+    for number in order:
+        with np.errstate(over="ignore", invalid="ignore"):
+            signal = units.normalise(staged.pixels(number))
+        if not np.isfinite(signal).all():
+            raise InputError(
+                f"{names[staged.positions[number]]} holds values too far from the rest for float32: "
+                "replace any that stand for missing data, or remove the image."
+            )
+        yield signal
 
 
 def _rows(source: Source, staged: Staged, contents: Contents, given: Sequence[str]) -> list[Row]:
-    positions, digests, brightest = staged.positions, [], 0
+    positions, digests = staged.positions, []
+    all_black = isinstance(staged, StagedPictures)
     by_image: dict[int, bytes] = defaultdict(bytes)
     for number, position in enumerate(positions):
         pixels = staged.pixels(number)
         digests.append(hashlib.sha256(pixels.data).digest())
         by_image[position] += digests[-1]
-        brightest = brightest if brightest > 1 else int(pixels.max())
-    if brightest <= 1:
+        all_black = all_black and pixels.max() <= 1
+    if all_black:
         raise InputError(
-            f"every image of {source.name} is black: if its values are 0 and 1, multiply them by 255."
+            f"every image of {source.name} is black: if its values are 0 and 1, multiply them by 255, "
+            "or set data.kind=values."
         )
     by_folder = source.settings.group_by == "folder"
     return [
@@ -67,7 +95,9 @@ def _rows(source: Source, staged: Staged, contents: Contents, given: Sequence[st
     ]
 
 
-def _check_enough(source: Source, rows: Sequence[Row], members: Mapping[str, list[int]]) -> None:
+def _check_enough(
+    source: Source, rows: Sequence[Row], members: Mapping[str, list[int]], channels: int
+) -> None:
     distinct = {split: len({rows[number].digest for number in members[split]}) for split in SPLITS}
     smallest = min(distinct, key=distinct.__getitem__)
     if distinct[smallest] >= FEWEST_IN_A_SPLIT:
@@ -85,6 +115,10 @@ def _check_enough(source: Source, rows: Sequence[Row], members: Mapping[str, lis
         remedy = f"add to the {smallest} split that it came with, or remove that split"
     elif settings.crop:
         found, remedy = f"the patches of {counted(groups, 'image')}", "add images"
+    if (
+        channels >= FEWEST_IN_A_SPLIT and not settings.axes
+    ):  # ImageJ and OME call a plain stack's planes channels
+        remedy += f", or set data.axes=NHW if its {channels:,} channels are images"
     raise InputError(
         f"too few images in {source.name}: {found} leave {distinct[smallest]} for the {smallest} split, "
         f"which needs {FEWEST_IN_A_SPLIT}: {remedy}."
@@ -102,6 +136,18 @@ def _source_notes(source: Source, available: int, used: int, given: Sequence[str
         notes.append(f"Using {used:,} of {available:,} images, spread over the set (data.limit).")
     if kept := [split for split in (VALIDATION, TEST) if split in given]:
         notes.append(f"The {' and '.join(kept)} images are those that the set itself holds out.")
+    return notes
+
+
+def _value_notes(units: Units) -> list[str]:
+    notes = [
+        f"Read as values, not pictures: {counted(len(units.mean), 'channel')} of {units.dtype}, "
+        "normalised by the training images. Samples come back in the original units."
+    ]
+    if constant := [str(channel) for channel, scale in enumerate(units.scale) if scale == 0]:
+        notes.append(
+            f"Channels that are constant in the training images, counted from 0: {some_of(constant)}."
+        )
     return notes
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from freqdiff.files import atomically, read_stamped, stamp, write_json
 
 # Part of every key. Raise it whenever the same files and settings would give other pixels or splits.
-VERSION = 1
+VERSION = 2
 
 
 class Record(NamedTuple):
@@ -18,6 +18,7 @@ class Record(NamedTuple):
     """The sizes of the splits, which lie one after another in the array."""
 
     notes: list[str]
+    units: dict[str, Any] | None = None
 
 
 def store_record(folder: Path, key: str, record: Record) -> None:
@@ -25,12 +26,13 @@ def store_record(folder: Path, key: str, record: Record) -> None:
 
 
 def store_pixels(
-    folder: Path, fingerprint: str, shape: tuple[int, ...], images: Iterable[np.ndarray]
+    folder: Path, fingerprint: str, shape: tuple[int, ...], images: Iterable[np.ndarray], dtype: type
 ) -> None:
     if _mapped(folder, fingerprint) is not None:
         return  # replacing it would put a second copy in memory beside the one that running trials map
     with atomically(folder / f"{fingerprint}.npy") as scratch, scratch.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
         file.writelines(image.data for image in images)
 
 

@@ -1,17 +1,18 @@
 """Which images a set of files holds."""
 
 import posixpath
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
-from freqdiff.data import arrays
+from freqdiff.data import arrays, tiff
 from freqdiff.data.entries import READ_ERRORS, Entry, File, Kind, list_members, reading
+from freqdiff.data.layout import Hints
 from freqdiff.data.limits import check_image_bytes
 from freqdiff.data.shelf import NotImages, Shelf, Stored, Unreadable
 from freqdiff.data.splits import check_one_set
@@ -23,6 +24,8 @@ from freqdiff.errors import InputError
 class Contents:
     shelves: list[Shelf]
     notes: list[str]
+    hints: Hints
+    """For the images that are still encoded when they are read."""
 
     @cached_property
     def names(self) -> list[str]:
@@ -43,15 +46,15 @@ class Contents:
 
 
 @contextmanager
-def open_contents(where: str, files: Sequence[File], column: str | None) -> Iterator[Contents]:
+def open_contents(where: str, files: Sequence[File], hints: Hints) -> Iterator[Contents]:
     """The images in `files`. Of several kinds of file, the kind that holds the most is the data set."""
     archives = [file for file in files if file.kind == "archive"]
     with ExitStack() as stack:
-        found, problems = _shelves_by_kind([file for file in files if file.kind != "archive"], column)
+        found, problems = _shelves_by_kind([file for file in files if file.kind != "archive"], hints)
         # An archive beside images is mostly the download they came from, so it is a last resort.
         if not found:
             members = [member for archive in archives for member in list_members(archive, stack)]
-            found, problems_inside = _shelves_by_kind(members, column)
+            found, problems_inside = _shelves_by_kind(members, hints)
             problems, archives = problems + problems_inside, []
         if not found:
             kinds = "JPEG, PNG, WebP or TIFF files, or Parquet, .npy, .npz or IDX"
@@ -64,16 +67,16 @@ def open_contents(where: str, files: Sequence[File], column: str | None) -> Iter
             )
         if archives:
             notes.append(f"Left unopened beside the images: {some_of([file.name for file in archives])}.")
-        yield Contents(main, notes)
+        yield Contents(main, notes, replace(hints, files=sum(len(shelf.names) for shelf in main)))
 
 
-def _parquet_shelves(entry: Entry, column: str | None) -> list[Shelf]:
+def _parquet_shelves(entry: Entry, hints: Hints) -> list[Shelf]:
     from freqdiff.data.parquet import parquet_shelves  # pyarrow is slow to import
 
-    return parquet_shelves(entry, column)
+    return parquet_shelves(entry, hints)
 
 
-_TABLE_READERS: dict[Kind, Callable[[Entry, str | None], list[Shelf]]] = {
+_TABLE_READERS: dict[Kind, Callable[[Entry, Hints], list[Shelf]]] = {
     "parquet": _parquet_shelves,
     "array": arrays.numpy_shelves,
     "idx": arrays.idx_shelves,
@@ -82,24 +85,23 @@ _TABLE_READERS: dict[Kind, Callable[[Entry, str | None], list[Shelf]]] = {
 }
 
 
-def _shelves_by_kind(
-    entries: Sequence[Entry], column: str | None
-) -> tuple[list[list[Shelf]], list[NotImages]]:
+def _shelves_by_kind(entries: Sequence[Entry], hints: Hints) -> tuple[list[list[Shelf]], list[NotImages]]:
     entries = _without_companions(entries)
     pictures = [entry for entry in entries if entry.kind in ("image", "foreign")]
-    found = [[_picture_shelf(pictures)]] if pictures else []
+    found = _picture_shelves(pictures, hints)
+    files = Counter(entry.kind for entry in entries)
     problems = []
     tables: dict[Kind, dict[str, list[Shelf]]] = defaultdict(dict)
     for entry in entries:
         if entry.kind in _TABLE_READERS:
             try:
                 with reading(entry.name):
-                    shelves = _TABLE_READERS[entry.kind](entry, column)
+                    shelves = _TABLE_READERS[entry.kind](entry, replace(hints, files=files[entry.kind]))
                 tables[entry.kind][entry.name] = shelves
             except NotImages as problem:
                 problems.append(problem)
     for by_name in tables.values():
-        check_one_set(by_name)
+        check_one_set(name for name, shelves in by_name.items() if shelves[0].names != [name])
         found.append(list(chain.from_iterable(by_name.values())))
     return [shelves for shelves in found if any(shelf.names for shelf in shelves)], problems
 
@@ -113,6 +115,19 @@ def _without_companions(entries: Sequence[Entry]) -> list[Entry]:
         for entry in entries
         if entry.kind == "image"
         or (posixpath.splitext(entry.name)[0] not in stems and entry.name not in packed_twins)
+    ]
+
+
+def _picture_shelves(pictures: Sequence[Entry], hints: Hints) -> list[list[Shelf]]:
+    """Image files as one set, or as two if they are stacks beside a few previews."""
+    tiffs = [entry for entry in pictures if entry.name.lower().endswith((".tif", ".tiff"))]
+    hints = replace(hints, files=len(tiffs))
+    if 2 * len(tiffs) < len(pictures) or not tiff.hold_several_images(tiffs, hints):
+        return [[_picture_shelf(pictures)]]
+    stacks = {entry.name: tiff.stack_shelf(entry, hints) for entry in tiffs}
+    return [
+        list(stacks.values()),
+        [_picture_shelf([entry for entry in pictures if entry.name not in stacks])],
     ]
 
 

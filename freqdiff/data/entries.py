@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Literal, NamedTuple, cast
 
-from freqdiff.data.limits import check_unpacked
+from freqdiff.data.limits import Refused, check_unpacked
 from freqdiff.errors import InputError
 
 Kind = Literal["image", "foreign", "parquet", "array", "idx", "cifar", "digits", "archive"]
@@ -93,6 +93,8 @@ def reading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except Refused as refusal:
+        raise refusal.about(name) from None
     except (*READ_ERRORS, ValueError) as error:
         cause = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(".:")
         raise InputError(f"cannot read {name} ({cause}): check that it is whole and readable.") from None

@@ -5,11 +5,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from freqdiff.data.limits import NotPictures
 from freqdiff.errors import InputError
 
 Depth = Literal["8-bit", "integer", "float"]
 
 _ROUNDING = 1e-3
+_OFF_GRID = 1e-3  # of a step
+_OFF_GRID_IN_FLOAT16 = 0.13
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -36,9 +39,30 @@ def find_levels(where: str, depth: Depth, low: float, high: float) -> Levels:
     elif low >= -_ROUNDING and 64 <= high <= 255 + _ROUNDING:
         return Levels(0, 255)
     known = "0 to 1, -1 to 1 or 0 to 255" if depth == "float" else "0 to 65535"
-    raise InputError(
+    raise NotPictures(
         f"{where} holds {depth} values from {low:g} to {high:g}, so black and white are ambiguous: "
-        f"scale them to {known}. Unbounded data is not supported."
+        f"scale them to {known}, or set data.kind=values."
+    )
+
+
+def check_on_grid(samples: np.ndarray) -> None:
+    """Floats are a picture only if they were bytes once: whole numbers, or 255ths or 256ths up to 1."""
+    if samples.dtype.kind != "f":
+        return
+    tolerance = _OFF_GRID_IN_FLOAT16 if samples.dtype.itemsize == 2 else _OFF_GRID
+    samples = samples.astype(np.promote_types(samples.dtype, np.float32), copy=False)
+    if (largest := np.abs(samples).max()) <= 255 + _ROUNDING:
+        for steps in (255, 256) if largest <= 1 + _ROUNDING else (1,):
+            scaled = samples * steps
+            if np.abs(scaled - np.rint(scaled)).max() <= tolerance:
+                return
+    raise NotPictures("holds floats that 8 bits cannot.")
+
+
+def not_grey_or_colour(channels: int) -> NotPictures:
+    return NotPictures(
+        f"has {channels} channels, but a picture is grey or colour: "
+        "save the 1 or 3 channels you want, or set data.kind=values."
     )
 
 

@@ -18,6 +18,16 @@ MAX_ROWS = 10_000_000
 class Refused(Exception):
     """An image that could only be used by cutting it down or passing a limit. It stops the preparation."""
 
+    def about(self, name: str) -> InputError:
+        return InputError(f"{name} {self}")
+
+
+class NotPictures(Refused, InputError):
+    """Data that 8-bit grey or colour cannot hold. With `data.kind=auto` it is read again, as values."""
+
+    def about(self, name: str) -> InputError:
+        return NotPictures(f"{name} {self}")
+
 
 @contextmanager
 def pillow_limit_lifted() -> Iterator[None]:

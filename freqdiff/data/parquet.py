@@ -6,13 +6,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from freqdiff.data.entries import Entry, reading
+from freqdiff.data.layout import Hints
 from freqdiff.data.limits import check_unpacked
 from freqdiff.data.shelf import NotImages, Shelf, Stored, Unreadable, choose_column, row_names
 
 _ROWS_AT_ONCE = 32
 
 
-def parquet_shelves(entry: Entry, column: str | None) -> list[Shelf]:
+def parquet_shelves(entry: Entry, hints: Hints) -> list[Shelf]:
     with entry.open() as file:
         table = pq.ParquetFile(file)
         candidates = _image_columns(table.schema_arrow)
@@ -22,7 +23,7 @@ def parquet_shelves(entry: Entry, column: str | None) -> list[Shelf]:
             f"{entry.name} has no image column among {', '.join(table.schema_arrow.names)}: "
             "store each encoded image as bytes, or as the hub's struct of bytes and path."
         )
-    column = choose_column(entry.name, candidates, column)
+    column = choose_column(entry.name, candidates, hints.column)
     count = table.metadata.num_rows
     check_unpacked(entry.name, sum(group.total_byte_size for group in groups), count)
 

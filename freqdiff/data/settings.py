@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from freqdiff.schema import Section
 
 Size = tuple[int, int]
+DataKind = Literal["auto", "pictures", "values"]
 
 MAX_SIDE = 4096
 
@@ -30,6 +31,24 @@ class DataSettings(Section):
 
     column: str | None = None
     """The Parquet column or `.npz` array to read, where several hold images."""
+
+    kind: DataKind = "auto"
+    """`pictures` become 8-bit grey or colour. `values` keep every channel and bit, and are normalised."""
+
+    axes: str | None = None
+    """What the axes of each array or TIFF file are, such as `NHWC` or `CHW`. None goes by the file."""
+
+    @field_validator("axes")
+    @classmethod
+    def _as_axis_letters(cls, axes: str | None) -> str | None:
+        if axes is None:
+            return None
+        if not re.fullmatch("N*(CHW|HWC|HW)", axes.upper()):
+            raise ValueError(
+                f"{axes!r} is not an order of axes: write CHW, HWC or HW, after an N for each axis that "
+                "counts images, as in NCHW."
+            )
+        return axes.upper()
 
     @field_validator("size", mode="before")
     @classmethod

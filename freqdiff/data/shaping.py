@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from freqdiff.data.decode import Picture, decode, turned
+from freqdiff.data.decode import Picture, decode, from_array, turned
 from freqdiff.data.entries import File
-from freqdiff.data.levels import Depth, depth_of
-from freqdiff.data.limits import check_pixels
+from freqdiff.data.layout import Hints
 from freqdiff.data.settings import Size
 from freqdiff.data.shelf import Stored, Unreadable
 from freqdiff.data.splits import spread
@@ -48,41 +47,47 @@ class Shaping:
 
 class Shaped(NamedTuple):
     patches: np.ndarray
-    """(K, H, W, C). A second or fourth channel is opacity."""
+    """(K, H, W, C). Values are float64. In a picture, a second or fourth channel is opacity."""
 
-    depth: Depth
+    dtype: np.dtype
+    """What the image was stored as."""
+
     low: float
     high: float
-    is_grey: bool
+    is_grey: bool = False
 
 
-def shape(stored: Stored, shaping: Shaping) -> Shaped:
+def shape(stored: Stored, shaping: Shaping, hints: Hints) -> Shaped:
     with ExitStack() as stack:
-        picture = _picture(stored, shaping, stack)
+        picture = _picture(stored, shaping, hints, stack)
         if shaping.pad_digits and picture.size == DIGIT_SIZE:
             picture = _padded(picture)
         native = turned(picture.size, picture.orientation)
         size, scaled = shaping.size_for(native), shaping.scaled(native)
         if not shaping.patches and scaled[0] * scaled[1] > _MOST_CROPPED_AWAY * size[0] * size[1]:
             raise Unreadable(f"a sliver of {native[0]}x{native[1]} pixels")
-        pixels = _upright(_resized(picture, turned(scaled, picture.orientation)), picture.orientation)
-        patches = _patches(pixels, size, shaping.patches) if shaping.patches else _centre(pixels, size)[None]
-        return _measured(np.array(patches), picture)
+        as_values = hints.kind == "values"
+        resize = _resized_values if as_values else _resized
+        pixels = _upright(resize(picture, turned(scaled, picture.orientation)), picture.orientation)
+        if shaping.patches:
+            patches = _patches(pixels, size, shaping.patches, as_values)
+        else:
+            patches = np.array(_centre(pixels, size)[None])
+        return _measured_values(patches, picture) if as_values else _measured(patches, picture)
 
 
-def _picture(stored: Stored, shaping: Shaping, stack: ExitStack) -> Picture:
+def _picture(stored: Stored, shaping: Shaping, hints: Hints, stack: ExitStack) -> Picture:
     if isinstance(stored, Unreadable):
         raise stored
     if isinstance(stored, np.ndarray):
-        check_pixels(*stored.shape[:2])
-        return Picture(stored * np.uint8(255) if stored.dtype == bool else stored, stored.shape[:2])
+        return from_array(stored, hints.kind)
     if isinstance(stored, File):
         try:
             with stored.open() as file:
                 stored = file.read()
         except OSError as error:
             raise Unreadable(str(error.strerror).lower()) from None
-    return decode(stored, shaping.scaled, stack)
+    return decode(stored, shaping.scaled, hints, stack)
 
 
 def _padded(picture: Picture) -> Picture:
@@ -110,6 +115,21 @@ def _resized(picture: Picture, size: Size) -> np.ndarray:
     return np.dstack([resize(Image.fromarray(plane.astype(dtype))) for plane in np.moveaxis(pixels, 2, 0)])
 
 
+def _resized_values(picture: Picture, size: Size) -> np.ndarray:
+    def resize(plane: np.ndarray) -> np.ndarray:
+        # Pillow resizes in float32, so a large offset or an extreme scale is taken out and put back.
+        low = float(plane.min())
+        span = float(plane.max()) - low or 1.0
+        shares = Image.fromarray(((plane.astype(np.float64) - low) / span).astype(np.float32))
+        return low + span * np.asarray(shares.resize(size[::-1], Image.Resampling.BILINEAR), np.float64)
+
+    values = np.asarray(picture.pixels)
+    if size == picture.size:
+        return values
+    with np.errstate(invalid="ignore"):  # NaN and infinity are reported with the file's name
+        return np.dstack([resize(plane) for plane in np.moveaxis(values, 2, 0)])
+
+
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(0, 1)
@@ -121,14 +141,16 @@ def _centre(pixels: np.ndarray, size: Size) -> np.ndarray:
     return pixels[top : top + size[0], left : left + size[1]]
 
 
-def _patches(pixels: np.ndarray, size: Size, most: int) -> np.ndarray:
+def _patches(pixels: np.ndarray, size: Size, most: int, as_values: bool) -> np.ndarray:
     """Tiles that do not overlap, spread over the image. Its pixels seed the choice, so copies agree."""
     height, width = size
     rows, columns = pixels.shape[0] // height, pixels.shape[1] // width
     if not rows * columns:
         raise Unreadable(f"smaller than a patch of {height}x{width}; lower data.size")
     grid = _centre(pixels, (rows * height, columns * width))
-    chosen = spread(rows * columns, most, seed=zlib.crc32(grid[::height, ::width, 0].tobytes()))
+    seeds = grid[::height, ::width, 0]
+    seed = zlib.crc32((_canonical(seeds) if as_values else seeds).tobytes())
+    chosen = spread(rows * columns, most, seed)
     corners = zip(chosen // columns * height, chosen % columns * width, strict=True)
     return np.stack([grid[top : top + height, left : left + width] for top, left in corners])
 
@@ -137,11 +159,21 @@ def _measured(patches: np.ndarray, picture: Picture) -> Shaped:
     colour = patches if picture.opacity is None else patches[..., :-1]
     if isinstance(picture.pixels, Image.Image) or picture.pixels.dtype == np.uint8:
         # Lossy formats round the channels of a grey image apart.
-        return Shaped(patches, "8-bit", 0, 255, _is_grey(colour, slack=1))
-    depth = depth_of(picture.pixels.dtype)
+        return Shaped(patches, np.dtype(np.uint8), 0, 255, _is_grey(colour, slack=1))
+    dtype = picture.pixels.dtype
     low = picture.pixels.min()
-    high = picture.pixels.max() if depth == "float" else max(_peak(picture.pixels), colour.max())
-    return Shaped(patches.astype(np.float32), depth, float(low), float(high), _is_grey(colour, slack=0))
+    high = picture.pixels.max() if dtype.kind == "f" else max(_peak(picture.pixels), colour.max())
+    return Shaped(patches.astype(np.float32), dtype, float(low), float(high), _is_grey(colour, slack=0))
+
+
+def _measured_values(patches: np.ndarray, picture: Picture) -> Shaped:
+    values = np.asarray(picture.pixels)
+    return Shaped(_canonical(patches), values.dtype, float(values.min()), float(values.max()))
+
+
+def _canonical(values: np.ndarray) -> np.ndarray:
+    """Equal values as equal bytes, whatever their type and byte order. Adding 0 takes the sign off -0."""
+    return values.astype(np.float64) + 0.0
 
 
 def _peak(pixels: np.ndarray) -> float:

@@ -6,7 +6,6 @@ import shutil
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from freqdiff.data.catalog import BUNDLED, NAMED_SETS, NamedSet
 from freqdiff.data.entries import File, kind_of, list_files, required_kind
@@ -14,6 +13,7 @@ from freqdiff.data.listing import LISTING_FILE
 from freqdiff.data.remote import Remote
 from freqdiff.data.settings import DataSettings
 from freqdiff.errors import InputError, unknown
+from freqdiff.files import folder_atomically
 from freqdiff.progress import Download
 
 _HUB_ADDRESS = re.compile(r"hf:(\w[\w.-]*/\w[\w.-]*(/[^/]+)*)/?")
@@ -104,13 +104,10 @@ def _local_copy(dataset: str, data_dir: Path) -> Path | None:
 
 
 def _copy_whole(files: list[File], to: Path) -> None:
-    to.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".", dir=to.parent) as scratch:
+    with folder_atomically(to) as draft:
         for file in files:
-            copy = Path(scratch, to.name, file.name)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file.path, copy)
-        Path(scratch, to.name).rename(to)
+            (draft / file.name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file.path, draft / file.name)
 
 
 def _usual_names(dataset: str) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """How values that are not pictures become a model's signal, and how a signal goes back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -24,6 +24,23 @@ class Units:
 
     dtype: str
     """The type that the values were stored as. It is only a record."""
+
+    @classmethod
+    def measure(cls, images: Callable[[], Iterable[np.ndarray]], dtype: str) -> Self:
+        """The units that give `images()`, each float64 (C, H, W), mean 0 and SIGNAL_DEVIATION."""
+        low: Any = np.inf
+        high: Any = -np.inf
+        for image in images():
+            low, high = np.minimum(low, image.min(axis=(1, 2))), np.maximum(high, image.max(axis=(1, 2)))
+        # Moments of the values' share of their range, so that no offset cancels and no square overflows.
+        span, count, sums = high - low, 0, np.zeros((2, len(low)))
+        for image in images():
+            shares = (image.reshape(len(low), -1) - low[:, None]) / np.where(span == 0, 1, span)[:, None]
+            sums += shares.mean(axis=1), np.square(shares).mean(axis=1)
+            count += 1
+        mean, mean_square = sums / count
+        scale = span * np.sqrt(mean_square - mean**2) / SIGNAL_DEVIATION
+        return cls(tuple((low + span * mean).tolist()), tuple(scale.tolist()), dtype)
 
     def normalise(self, values: ArrayLike) -> np.ndarray:
         """(N, C, H, W) values as a float32 signal."""

@@ -39,7 +39,7 @@ def test_booleans_are_black_and_white(tmp_path):
         (np.ones((60, 784), np.uint8), r"not a stack of images.*\(60, 784\)"),
         (np.ones((0, 8, 8), np.uint8), "not a stack of images"),
         (np.ones((60, 4, 8, 8), np.uint8), "1 or 3 channels"),
-        (np.ones((60, 2, 3, 8, 8), np.uint8), "1 or 3 channels"),
+        (np.ones((60, 2, 3, 8, 8), np.uint8), "5 axes"),
         (np.ones((60, 8, 8), complex), "complex"),
         (np.linspace(-2.1, 2.6, 3840).reshape(60, 8, 8), "from -2.1 to 2.6"),
         (np.linspace(0, 3, 3840).reshape(60, 8, 8), "from 0 to 3"),
@@ -49,10 +49,10 @@ def test_booleans_are_black_and_white(tmp_path):
         (np.random.default_rng(0).integers(0, 2, (60, 8, 8), np.uint8), "multiply them by 255"),
     ],
 )
-def test_a_doubtful_array_is_refused(tmp_path, prepared, array, cause):
+def test_a_doubtful_array_is_refused_as_pictures(tmp_path, prepared, array, cause):
     np.save(tmp_path / "a.npy", array)
     with pytest.raises(InputError, match=cause):
-        prepared(tmp_path / "a.npy")
+        prepared(tmp_path / "a.npy", kind="pictures")
 
 
 def test_an_npz_keeps_its_splits_and_needs_a_column_for_two_sets(tmp_path, make, prepared):

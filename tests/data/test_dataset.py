@@ -94,7 +94,9 @@ def test_an_interrupted_write_leaves_nothing(folder, prepared, private_cache, mo
         yield next(images)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(building, "store_pixels", lambda *given: store(*given[:3], interrupted(given[3])))
+    monkeypatch.setattr(
+        building, "store_pixels", lambda *given: store(*given[:3], interrupted(given[3]), given[4])
+    )
     with pytest.raises(KeyboardInterrupt):
         prepared(folder)
     assert [path for path in (private_cache / "images").iterdir() if path.suffix != ".lock"] == []
@@ -153,7 +155,7 @@ def test_equal_sizes_dump_equally(size):
 @pytest.mark.parametrize(
     "values",
     [{"size": size} for size in (0, -8, 3.5, True, "big", [1, 2, 3], 10**5)]
-    + [{"limit": 0}, {"group_by": "name"}, {"patches": 4}],
+    + [{"limit": 0}, {"group_by": "name"}, {"patches": 4}, {"kind": "floats"}, {"axes": "HWN"}],
 )
 def test_bad_settings_are_named(values):
     with pytest.raises(InputError, match=next(iter(values))):

@@ -141,17 +141,17 @@ def test_the_size_is_kept_only_if_small_and_shared(tmp_path, make, sizes, expect
 @pytest.mark.parametrize(
     ("shape", "options", "cause"),
     [
-        ((5, 8, 8), {}, "5 planes"),
-        ((5, 8, 8), {"imagej": True, "truncate": True}, "5 planes"),
-        ((8, 8, 5), {"planarconfig": "contig"}, "5 channels"),
-        ((8, 8, 2), {"planarconfig": "contig"}, "2 channels"),
-        ((8, 8, 4), {"photometric": "rgb", "extrasamples": ["unspecified"]}, "4 channels"),
+        ((5, 8, 8), {"metadata": {"axes": "ZYX"}}, "holds 5 images"),
+        ((5, 8, 8), {"imagej": True, "truncate": True}, "has 5 channels"),
+        ((8, 8, 5), {"planarconfig": "contig"}, "has 5 channels"),
+        ((8, 8, 2), {"planarconfig": "contig"}, "has 2 channels"),
+        ((8, 8, 4), {"photometric": "rgb", "extrasamples": ["unspecified"]}, "has 4 channels"),
     ],
 )
 def test_a_tiff_is_never_cut_down(tmp_path, make, shape, options, cause):
     make.folder(tmp_path, make.images(30))
     tifffile.imwrite(tmp_path / "stack.tif", np.ones(shape, np.uint8), **options)
-    with pytest.raises(InputError, match=f"stack.tif has {cause}"):
+    with pytest.raises(InputError, match=f"stack.tif {cause}"):
         load_images(tmp_path)
 
 
