@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -11,25 +12,33 @@ from freqdiff.errors import FreqdiffError, InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from freqdiff.experiments.reproduce import Reproduction
+    from freqdiff.noise.carry import Carry
     from freqdiff.noise.operator import Operator
     from freqdiff.tracking.registry import AnyOperator
+    from freqdiff.training.objective import Objective
+    from freqdiff.tuning.inspection import Inspection
     from freqdiff.tuning.request import Location, Options
     from freqdiff.tuning.results import Comparison, Evaluation, SearchResult
 
 
 def search(
-    dataset: Location,
+    dataset: Location | None = None,
     family: str | None = None,
     *,
+    objective: Objective | None = None,
     space: Location | None = None,
     trials: int | None = None,
     **options: Unpack[Options],
 ) -> SearchResult:
-    """Find the best operator of a family (by default, of all), and test it against white noise."""
+    """Find the best operator of a family (by default, of all), and test it against white noise.
+
+    `objective(operator, seed)` replaces our training: it returns a score to minimise, or yields them.
+    """
     _refuse_beside_a_cluster("search", options)
     from freqdiff.tuning.search import Search
 
-    return _perform(Search(dataset, family, space, trials, options))
+    return _perform(Search(dataset, family, space, trials, options, objective))
 
 
 def compare(
@@ -41,7 +50,7 @@ def compare(
 ) -> Comparison:
     """Run the confirmation alone, on any operators."""
     _refuse_beside_a_cluster("compare", options)
-    from freqdiff.tuning.search import Compare
+    from freqdiff.tuning.compare import Compare
 
     several = isinstance(operators, Sequence) and not isinstance(operators, str)
     return _perform(Compare(dataset, operators if several else [operators], seeds, options))  # type: ignore[list-item]
@@ -50,7 +59,7 @@ def compare(
 def train(dataset: Location, operator: AnyOperator, out: Location, **options: Unpack[Options]) -> Evaluation:
     """Train one model into the folder `out`, and score it on the validation split."""
     _refuse_beside_a_cluster("train", options)
-    from freqdiff.tuning.models import Train
+    from freqdiff.tuning.final import Train
 
     return _perform(Train(dataset, operator, out, options))
 
@@ -58,30 +67,86 @@ def train(dataset: Location, operator: AnyOperator, out: Location, **options: Un
 def evaluate(target: Location, dataset: Location, **options: Unpack[Options]) -> Evaluation:
     """Score a saved model, or any images, on the test split."""
     from freqdiff.remote.connection import refuse_download_beside_a_cluster
-    from freqdiff.tuning.models import Evaluate
+    from freqdiff.tuning.evaluation import Evaluate
 
     job = Evaluate(target, dataset, options)
     refuse_download_beside_a_cluster(job.request.source, options.get("local", False))
     return _perform(job)
 
 
+def inspect(
+    dataset: Location,
+    operator: AnyOperator | None = None,
+    *,
+    out: Location | None = None,
+    **options: Unpack[Options],
+) -> Inspection:
+    """The images' spectrum, its bands of excess power, what `operator` does to it, and operators to try."""
+    from freqdiff.remote.connection import refuse_download_beside_a_cluster
+    from freqdiff.tuning.inspection import Inspect
+
+    job = Inspect(dataset, operator, out, options)
+    refuse_download_beside_a_cluster(job.request.source, options.get("local", False))
+    return job.run()
+
+
+def reproduce(
+    experiment: str,
+    dataset: Location | None = None,
+    *,
+    seeds: int | None = None,
+    corruptions: Sequence[str] = (),
+    unscaled: bool = False,
+    out: Location | None = None,
+    **options: Unpack[Options],
+) -> Reproduction:
+    """Run `figure2`, `table1`, `figure3` or `table2` of the paper."""
+    _refuse_beside_a_cluster("reproduce", options)
+    from freqdiff.experiments.reproduce import Reproduce
+
+    corruptions = [corruptions] if isinstance(corruptions, str) else corruptions
+    return _perform(Reproduce(experiment, dataset, seeds, corruptions, unscaled, out, options))
+
+
 def sample(model: Location, n: int, *, seed: int = 0, settings: Mapping[str, Any] | None = None) -> Tensor:
-    """`n` uint8 (C, H, W) images from a saved model."""
+    """`n` (C, H, W) images from a saved model: uint8 pictures, or values in their original units."""
     import torch
 
-    from freqdiff.tuning import models
+    from freqdiff.tuning import sampling
 
-    return torch.cat(list(models.sample(model, n, seed, settings)))
+    return torch.cat(list(sampling.sample(model, n, seed, settings)))
+
+
+def export_pipeline(model: Location, out: Location) -> None:
+    """Write a saved model as a diffusers folder that samples with the right noise."""
+    from freqdiff.tuning.sampling import save_pipeline
+
+    save_pipeline(Path(model).expanduser(), Path(out).expanduser())
 
 
 def load_operator(
-    operator: AnyOperator, tracking_uri: str | None = None, *, home: Location | None = None
+    operator: AnyOperator,
+    tracking_uri: str | None = None,
+    *,
+    home: Location | None = None,
+    carry: Carry | None = None,
+    images: Tensor | None = None,
 ) -> Operator:
-    """From text such as `power_law:alpha=-0.5`, a JSON file, a model's folder, or `models:/NAME@best`."""
+    """From text such as `power_law:alpha=-0.5`, a JSON file, a model's folder, or `models:/NAME@best`.
+
+    `carry` says how it reaches sizes other than the one it was searched at. One that has no size yet takes
+    that of (N, C, H, W) `images`, and `data_matched` their spectrum.
+    """
     from freqdiff.tracking.registry import find_operator
     from freqdiff.tracking.store import Store
 
-    return find_operator(operator, Store.of(home, tracking_uri))
+    found = find_operator(operator, Store.of(home, tracking_uri))
+    if images is not None:
+        from freqdiff.data.spectrum import Spectrum
+
+        power = Spectrum.of_users(images).power
+        found = found.fixed_at((power.shape[1], power.shape[2]), power)
+    return replace(found, carry=carry) if carry else found
 
 
 def save_operator(operator: Operator, path: Location) -> None:
@@ -90,13 +155,15 @@ def save_operator(operator: Operator, path: Location) -> None:
     write_operator(operator, Path(path).expanduser())
 
 
-def load_images(path: Location, size: int | tuple[int, int] | None = None) -> Tensor:
-    """All the images at `path` as uint8 (N, C, H, W), in sorted name order."""
+def load_images(
+    path: Location, size: int | tuple[int, int] | None = None, *, kind: Any = "auto", axes: str | None = None
+) -> Tensor:
+    """All the images at `path` as (N, C, H, W), in sorted name order: uint8 pictures, or float values."""
     import torch
 
     from freqdiff.data import dataset
 
-    return torch.from_numpy(dataset.load_images(path, size))
+    return torch.from_numpy(dataset.load_images(path, size, kind=kind, axes=axes))
 
 
 def _refuse_beside_a_cluster(command: str, options: Options) -> None:

@@ -77,17 +77,24 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_stamped(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """The content of a JSON file that `stamp` marked, refusing other formats and later versions."""
+    """The content of a JSON file that `stamp` marked, refusing other formats and later versions.
+
+    A new version has only added keys so far, so the readers need not tell the versions apart.
+    """
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
+    return unstamped(content, str(path), kind, version)
+
+
+def unstamped(content: Any, path: str, kind: str, version: int) -> dict[str, Any]:
     if not isinstance(content, dict) or content.pop("format", None) != f"freqdiff-{kind}":
         raise InputError(f'{path} is not a freqdiff {kind}: it lacks "format": "freqdiff-{kind}".')
-    if (found := content.pop("version", None)) != version:
+    if (found := content.pop("version", None)) not in range(1, version + 1):
         raise InputError(
-            f"{path} has format version {found!r}; this release reads {version}. Upgrade freqdiff."
+            f"{path} has format version {found!r}; this release reads up to {version}. Upgrade freqdiff."
         )
     return content

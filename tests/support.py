@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from freqdiff.noise.families import FAMILIES
+from freqdiff.noise.grid import cycles_per_pixel
 from freqdiff.settings.presets import override, preset_settings
 from freqdiff.tuning.space import shipped_space
 
@@ -20,12 +21,16 @@ TINY = {
     "run": {"device": "cpu", "cores": 1},
 }
 
-# An off-centre point of each shipped space, so that a new family is tested unasked.
-every_family = pytest.mark.parametrize(
-    "operator",
-    [(space := shipped_space(family)).at([0.85] * len(space.searched)) for family in FAMILIES],
-    ids=FAMILIES,
-)
+
+def off_centre(family):
+    """A point of the shipped space, so that a new family is tested unasked."""
+    space = shipped_space(family)
+    operator = space.at([0.85 - 0.2 * (axis % 2) for axis in range(len(space.searched))])
+    power = 1 / (cycles_per_pixel(16, 16)[None] ** 2 + 0.01)
+    return operator.fixed_at((16, 16), power) if family == "data_matched" else operator
+
+
+every_family = pytest.mark.parametrize("operator", list(map(off_centre, FAMILIES)), ids=FAMILIES)
 
 
 def tiny_settings(**changes):

@@ -22,11 +22,14 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-FAMILY_HELP = "power_law, exp_decay, band_pass, two_band, white, or auto for all but white (default)."
+FAMILY_HELP = (
+    "power_law, exp_decay, band_pass, two_band, data_matched, radial, time_varying, white, "
+    "several with commas, auto for all but white (default), or your own as my.py:fn."
+)
 
 
 @app.command()
-@flags.shared(flags.of_training, flags.of_place)
+@flags.shared(flags.of_training, flags.of_bands, flags.of_place)
 def search(
     context: Context,
     dataset: flags.Dataset,
@@ -45,7 +48,7 @@ def search(
 
 
 @app.command()
-@flags.shared(flags.of_training, flags.of_place)
+@flags.shared(flags.of_training, flags.of_bands, flags.of_place)
 def compare(
     context: Context,
     dataset: flags.Dataset,
@@ -59,13 +62,13 @@ def compare(
     """Test operators against white noise, or against the first, on fresh seeds."""
     if head := cluster.head_for(context):
         cluster.forward(context, head)
-    from freqdiff.tuning.search import Compare
+    from freqdiff.tuning.compare import Compare
 
     _perform(context, Compare(dataset, operators, seeds, job_options(context)), summary.of_comparison)
 
 
 @app.command()
-@flags.shared(flags.of_training, flags.of_place)
+@flags.shared(flags.of_training, flags.of_bands, flags.of_place)
 def train(
     context: Context,
     dataset: flags.Dataset,
@@ -75,7 +78,7 @@ def train(
     """Train a final model with any operator."""
     if head := cluster.head_for(context):
         cluster.forward(context, head, out)
-    from freqdiff.tuning.models import Train
+    from freqdiff.tuning.final import Train
 
     _perform(context, Train(dataset, operator, out, job_options(context)), summary.of_training)
 
@@ -85,19 +88,20 @@ def sample(
     context: Context,
     model: Annotated[Path, Argument(metavar="MODEL", help="A folder that train wrote.")],
     count: Annotated[int, Option("-n", metavar="N", help="How many images.")],
-    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the PNGs.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the PNGs, or float TIFFs.")],
     seed: Annotated[int, Option(metavar="N", help="The same seed gives the same images.")] = 0,
     assignments: flags.Set = None,
     as_json: flags.Json = False,
 ) -> None:
     """Draw images from a model, with the noise it was trained on."""
-    from freqdiff.tuning.models import save_samples
+    from freqdiff.tuning.sampling import save_samples
 
     save_samples(model, count, seed, typed_settings(context), out.expanduser())
     report(context.params, f"Wrote {count:,} images to {out}.", {"count": count, "out": str(out.absolute())})
 
 
 @app.command()
+@flags.shared(flags.of_bands)
 def evaluate(
     context: Context,
     target: Annotated[
@@ -116,11 +120,69 @@ def evaluate(
 ) -> None:
     """Score a model or images on the test split."""
     from freqdiff.remote.connection import refuse_download_beside_a_cluster
-    from freqdiff.tuning.models import Evaluate
+    from freqdiff.tuning.evaluation import Evaluate
 
     job = Evaluate(target, dataset, job_options(context))
     refuse_download_beside_a_cluster(job.request.source, local)
     _perform(context, job, summary.of_evaluation)
+
+
+@app.command()
+@flags.shared(flags.of_bands)
+def inspect(
+    context: Context,
+    dataset: flags.Dataset,
+    operator: Annotated[str | None, Option("--operator", metavar="OPERATOR", help=OPERATOR_FORMS)] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="A new folder for a figure and the JSON.")] = None,
+    preset: flags.Preset = None,
+    recipe: flags.Recipe = None,
+    scheduler: flags.Scheduler = None,
+    assignments: flags.Set = None,
+    settings_file: flags.SettingsFile = None,
+    home: flags.Home = None,
+    local: flags.Local = False,
+    data_dir: flags.DataDir = None,
+    dry_run: flags.DryRun = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Look at the images' spectrum, and get bands to omit and operators to try. It trains nothing."""
+    from freqdiff.remote.connection import refuse_download_beside_a_cluster
+    from freqdiff.tuning.inspection import Inspect
+
+    job = Inspect(dataset, operator, out, job_options(context))
+    refuse_download_beside_a_cluster(job.request.source, local)
+    _perform(context, job, summary.of_inspection)
+
+
+@app.command()
+@flags.shared(flags.of_training, flags.of_place)
+def reproduce(
+    context: Context,
+    experiment: Annotated[
+        str, Argument(metavar="figure2|table1|figure3|table2", help="table2 has Figure 4.")
+    ],
+    dataset: Annotated[
+        str | None, Option(metavar="NAME|PATH", help="Any images. Default: the paper's.")
+    ] = None,
+    seeds: Annotated[int | None, Option(metavar="N", help="Default: 3. Raise it to extend.")] = None,
+    corruptions: Annotated[
+        list[str] | None,
+        Option(
+            "--corrupt", metavar="A:B[:STRENGTH]", help="Instead of the paper's bands. Repeat it for table2."
+        ),
+    ] = None,
+    unscaled: Annotated[
+        bool, Option("--unscaled", help="Sweep Eq. 12 as written, not at variance 1.")
+    ] = False,
+    out: Annotated[Path | None, Option(metavar="DIR", help="A new folder for a copy of the results.")] = None,
+) -> None:
+    """Run one of the paper's experiments, and write its table or figure."""
+    if head := cluster.head_for(context):
+        cluster.forward(context, head, out)
+    from freqdiff.experiments.reproduce import Reproduce
+
+    job = Reproduce(experiment, dataset, seeds, corruptions or [], unscaled, out, job_options(context))
+    _perform(context, job, summary.of_reproduction)
 
 
 @app.command()
@@ -148,14 +210,21 @@ def fetch(
 @flags.shared(flags.of_place)
 def export(
     context: Context,
-    out: Annotated[Path, Option(metavar="DIR", help="A new folder for the search.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
+    model: Annotated[Path | None, Argument(metavar="[MODEL]", help="A folder that train wrote.")] = None,
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Which search. Default: the latest.")
     ] = None,
     home: flags.Home = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Copy a finished search into a folder that can be moved, and still opens in the MLflow UI."""
+    """Copy a finished search into a folder that opens anywhere, or write MODEL as a diffusers folder."""
+    if model:
+        from freqdiff.tuning.sampling import save_pipeline
+
+        save_pipeline(model.expanduser(), out.expanduser())
+        report(context.params, summary.of_pipeline(out), {"out": str(out.absolute())})
+        return
     if head := cluster.head_for(context):
         cluster.export(context, head, out)
     from freqdiff.tracking.export import export_search

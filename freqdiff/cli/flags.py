@@ -11,7 +11,7 @@ from typer import Context, Option
 if TYPE_CHECKING:
     from freqdiff.tuning.request import Options
 
-OPERATOR_FORMS = "white, power_law:alpha=-0.5, a JSON file, or models:/NAME@best."
+OPERATOR_FORMS = "white, power_law:alpha=-0.5, my.py:fn:angle=1, a JSON file, or models:/NAME@best."
 NAMED_SETS = "mnist-5k, mnist, fashion-mnist, cifar10, quickdraw, wikiart, celeba"
 
 Dataset = Annotated[
@@ -20,7 +20,9 @@ Dataset = Annotated[
 Preset = Annotated[
     str | None, Option(metavar="NAME", help="quick (default on a CPU), standard (GPU) or paper.")
 ]
-Recipe = Annotated[str | None, Option(metavar="NAME", help="How the model is trained: ddpm.")]
+Recipe = Annotated[
+    str | None, Option(metavar="NAME", help="How the model is trained: ddpm (default) or spectral.")
+]
 Seed = Annotated[int | None, Option(metavar="N", help="Seeds everything but the data's split. Default: 0.")]
 Set = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, as in train.steps=800.")
@@ -43,6 +45,16 @@ Workers = Annotated[
 Storage = Annotated[
     str | None, Option(metavar="s3://...", help="Keeps checkpoints where a lost node cannot take them.")
 ]
+Corrupt = Annotated[
+    str | None,
+    Option(
+        metavar="A:B[:STRENGTH]", help="Add noise in this band to the training images. Scores use clean ones."
+    ),
+]
+Omit = Annotated[str | None, Option(metavar="A:B", help="Train without this band. 0 is DC, 1 the corner.")]
+Unet = Annotated[Path | None, Option(metavar="FILE|DIR", help="Your diffusers UNet2DModel's config.")]
+Scheduler = Annotated[Path | None, Option(metavar="FILE|DIR", help="Your diffusers scheduler's config.")]
+Weights = Annotated[Path | None, Option(metavar="FILE|DIR", help="Start from these saved U-Net weights.")]
 Local = Annotated[bool, Option("--local", help="Use this machine, whatever cluster there is.")]
 Cluster = Annotated[
     Path | None, Option(metavar="FILE", help="Use this file's cluster. Default: cluster.yaml's, if it is up.")
@@ -58,6 +70,9 @@ Command = Callable[..., None]
 def of_training(
     preset: Preset = None,
     recipe: Recipe = None,
+    unet: Unet = None,
+    scheduler: Scheduler = None,
+    weights: Weights = None,
     seed: Seed = None,
     assignments: Set = None,
     settings_file: SettingsFile = None,
@@ -70,6 +85,10 @@ def of_training(
     as_json: Json = False,
 ) -> None:
     """The flags of every command that trains."""
+
+
+def of_bands(corrupt: Corrupt = None, omit: Omit = None) -> None:
+    """The flags of selective learning."""
 
 
 def of_place(cluster: Cluster = None, local: Local = False, relay: Relay = False) -> None:
@@ -118,6 +137,11 @@ def job_options(context: Context) -> "Options":
     return {
         "preset": flag("preset"),
         "recipe": flag("recipe"),
+        "corrupt": flag("corrupt"),
+        "omit": flag("omit"),
+        "unet": flag("unet"),
+        "scheduler": flag("scheduler"),
+        "weights": flag("weights"),
         "seed": flag("seed"),
         "settings": typed_settings(context),
         "home": flag("home"),

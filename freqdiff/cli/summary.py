@@ -12,12 +12,29 @@ from typing import TYPE_CHECKING, Any
 from freqdiff.progress import console
 
 if TYPE_CHECKING:
+    from freqdiff.experiments.reproduce import Reproduction
     from freqdiff.metrics.duel import Duel
     from freqdiff.tuning.fetch import Fetch
+    from freqdiff.tuning.inspection import Inspection
     from freqdiff.tuning.results import Comparison, Evaluation, SearchResult
 
 Flags = Mapping[str, Any]
 TRIALS_SHOWN = 5
+RINGS_SHOWN = 12
+OF_A_PROTOCOL = (
+    "dataset",
+    "preset",
+    "recipe",
+    "unet",
+    "scheduler",
+    "weights",
+    "corrupt",
+    "omit",
+    "data_dir",
+    "home",
+    "settings_file",
+    "assignments",
+)
 PLACE = "cluster", "local"
 
 
@@ -48,12 +65,12 @@ def of_search(result: SearchResult, flags: Flags) -> str:
     states = ", ".join(
         f"{count} {state}" for state, count in Counter(run.state for run in findings.trials).items()
     )
-    lines = ["", f"Best trials ({states})", *_table(rows), words.measurement(findings, "validation")]
+    lines = ["", f"Best trials ({states})", *_table(rows), words.measured(findings, "validation")]
     lines += _verdict(result)
     if result.best is not None:
         still = " is still white noise" if str(result.best) == white.spec else f" is {result.best}"
         lines += ["", f"{result.model_uri}{still}."]
-    shared = _repeat(flags, "dataset", "preset", "data_dir", "home", "settings_file", "assignments", *PLACE)
+    shared = _repeat(flags, *OF_A_PROTOCOL, *PLACE)
     steps = [_ui(flags), ["freqdiff", "train", *shared, "--operator", result.model_uri, "--out", "model"]]
     return "\n".join(
         [*lines, "", "Next", *(f"  {shlex.join(step)}" for step in steps), *_more_seeds(result.duels[:1])]
@@ -83,6 +100,44 @@ def of_training(result: Evaluation, flags: Flags) -> str:
     return "\n".join([of_evaluation(result, flags), "", "Next", *(f"  {shlex.join(step)}" for step in steps)])
 
 
+def of_inspection(result: Inspection, flags: Flags) -> str:
+    drowning = result.drowning
+    rings = list(zip(result.radii, result.power, drowning.drowns_at, drowning.final_snr, strict=True))
+    # Evenly in log radius, as the power is.
+    shown = sorted({0, *(round((len(rings) - 1) ** (n / RINGS_SHOWN)) for n in range(RINGS_SHOWN + 1))})
+    rows = [["radius", "power", "drowns at t", "SNR at T"]] + [
+        [f"{radius:.3f}", f"{power:.3g}", "never" if t is None else str(t), f"{snr:.2g}"]
+        for radius, power, t, snr in (rings[index] for index in shown if index < len(rings))
+    ]
+    slope = "" if result.slope is None else f" Power goes as ‖f‖^{result.slope:.2f}."
+    lines = ["", f"The spectrum, under {result.operator}.{slope}", *_table(rows)]
+    left = "That survives: the sampler's start, not the model, draws it." * (drowning.worst_final_snr > 1)
+    lines.append(f"The most signal left at T is an SNR of {drowning.worst_final_snr:.2g}. {left}".strip())
+    lines += ["", "Bands of excess power" if result.bands else "No narrow band has excess power."]
+    lines += [f"  {e.band}  {e.ratio:,.0f} times the power around it" for e in result.bands]
+    lines += ["", f"Suggested for recipe {result.recipe}. A search tries its family's first."]
+    lines += [f"  {operator}" for operator in result.suggestions]
+    lines += ["", f"Figure: {Path(flags['out'], 'inspection.png')}"] if flags.get("out") else []
+    omit = {"omit": result.omit} if result.omit else {}
+    return "\n".join(
+        [
+            *lines,
+            "",
+            "Next",
+            f"  {shlex.join(['freqdiff', 'search', *_repeat({**flags, **omit}, *OF_A_PROTOCOL)])}",
+        ]
+    )
+
+
+def of_pipeline(out: Path) -> str:
+    load = f"diffusers.DiffusionPipeline.from_pretrained({str(out)!r}, trust_remote_code=True)"
+    return f"Wrote {out}. DDPMPipeline would sample it with white noise, so load it as\n  {load}"
+
+
+def of_reproduction(result: Reproduction, flags: Flags) -> str:
+    return f"\n{result.markdown}\nFiles: {result.folder}\n\nNext\n  {shlex.join(_ui(flags))}"
+
+
 def of_fetch(result: Fetch, flags: Flags) -> str:
     return f"Copy {result.to} to the other machine, and pass it there as --data-dir."
 
@@ -99,9 +154,15 @@ def _verdict(result: Comparison) -> list[str]:
     from freqdiff.report import words
 
     findings = result.findings
-    measured = [words.measurement(findings, "test")] if findings.duels else []
+    measured = [words.measured(findings, "test")] if findings.duels else []
     sentences = [f"  {line}" for line in words.verdict_lines(findings)]
-    return ["", f"Verdict at {words.budget(findings)}", *sentences, *measured, f"Report: {result.report}"]
+    return [
+        "",
+        f"Verdict at {findings.protocol.budget}",
+        *sentences,
+        *measured,
+        f"Report: {result.report}",
+    ]
 
 
 def _more_seeds(duels: Sequence[Duel], flag: str = "--set confirm.seeds=") -> list[str]:

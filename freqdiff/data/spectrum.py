@@ -8,21 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from freqdiff.data.bands import BandSettings
 from freqdiff.data.dataset import Dataset
-from freqdiff.files import atomically, cache_dir
+from freqdiff.data.treatment import Treatment
+from freqdiff.errors import InputError
+from freqdiff.files import atomically, cache_dir, digest
 
 SMALLEST_POWER = 1e-6
 IMAGES_MEASURED = 10_000  # each bin's power is then known to about 1 %
-VALUES_A_CHUNK = 2**22
-
-
-def to_signal(pixels: Tensor) -> Tensor:
-    """uint8 pixels as floats on [−1, 1]."""
-    return pixels.float() / 127.5 - 1
-
-
-def to_pixels(signal: Tensor) -> Tensor:
-    return ((signal + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+UNTREATED = BandSettings()
 
 
 @dataclass(frozen=True)
@@ -32,29 +26,37 @@ class Spectrum:
     power: Tensor  # (C, H, W): S around μ along each axis, in fft2 order; unit white noise has S = 1
 
     @classmethod
-    def measure(cls, images: np.ndarray | Tensor) -> Self:
-        """Of uint8 (N, C, H, W) images, read a chunk at a time."""
+    def measure(cls, images: np.ndarray | Tensor, bands: BandSettings = UNTREATED) -> Self:
+        """Of stored (N, C, H, W) images as a model sees them, read a chunk at a time."""
         count, channels, height, width = images.shape
-        size = max(1, VALUES_A_CHUNK // (channels * height * width))
-
-        def chunk(start: int) -> Tensor:
-            return to_signal(torch.asarray(images[start : start + size], copy=True, device="cpu"))
-
-        starts = range(0, count, size)
-        mean = sum(chunk(start).sum(0, dtype=torch.float64) for start in starts) / torch.tensor(count)
+        treatment = Treatment.of(bands, (height, width))
+        sums = (chunk.sum(0, dtype=torch.float64) for chunk in treatment.chunks(images))
+        mean = sum(sums) / torch.tensor(count)
         cross = torch.zeros(height, width, channels, channels, dtype=torch.float64)
-        for start in starts:
-            waves = torch.fft.fft2(chunk(start) - mean, norm="ortho")
+        for chunk in treatment.chunks(images):
+            waves = torch.fft.fft2(chunk - mean, norm="ortho")
             cross += torch.einsum("nahw,nbhw->hwab", waves, waves.conj()).real / count
         axes = torch.linalg.eigh(cross.mean((0, 1))).eigenvectors.flip(1)
         power = torch.einsum("ak,hwab,bk->khw", axes, cross, axes).clamp(min=SMALLEST_POWER)
         return cls(mean.float(), axes.float().contiguous(), power.float().contiguous())
 
     @classmethod
-    def of(cls, dataset: Dataset) -> Self:
+    def of_users(cls, images: np.ndarray | Tensor) -> Self:
+        """Of uint8 pixels or any floats, spread over the set since it may be sorted by class."""
+        spread = torch.asarray(images[:: -(-len(images) // IMAGES_MEASURED)], copy=True, device="cpu")
+        if spread.ndim != 4 or not (spread.dtype == torch.uint8 or spread.is_floating_point()):
+            raise InputError(
+                f"images should be uint8 or float (N, C, H, W), not {images.dtype} {tuple(images.shape)}."
+            )
+        return cls.measure(spread.float() if spread.is_floating_point() else spread)
+
+    @classmethod
+    def of(cls, dataset: Dataset, bands: BandSettings = UNTREATED) -> Self:
         """Of the training images only, measured once."""
-        path = cache_dir() / "spectra" / f"{dataset.fingerprint}.safetensors"
+        path = (
+            cache_dir() / "spectra" / f"{digest(dataset.fingerprint, bands.corrupt, bands.omit)}.safetensors"
+        )
         if not path.exists():
             with atomically(path) as scratch:
-                save_file(vars(cls.measure(dataset.train[:IMAGES_MEASURED])), scratch)
+                save_file(vars(cls.measure(dataset.train[:IMAGES_MEASURED], bands)), scratch)
         return cls(**load_file(path))

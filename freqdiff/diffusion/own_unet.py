@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from freqdiff.data.spectrum import IMAGES_MEASURED, Spectrum, to_pixels
+from freqdiff.data.spectrum import Spectrum
+from freqdiff.data.treatment import to_pixels
+from freqdiff.diffusion.configs import schedule_of
 from freqdiff.diffusion.process import Process
+from freqdiff.diffusion.recipes import PREDICTING
 from freqdiff.diffusion.samplers import SAMPLERS
-from freqdiff.diffusion.schedule import Schedule
 from freqdiff.errors import FreqdiffError, InputError, unknown
 from freqdiff.noise.operator import Operator
 
@@ -24,27 +27,30 @@ def sample_unet(
     steps: int = 40,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """`n` uint8 images from a `UNet2DModel` that learnt to predict `operator`'s noise on [−1, 1].
+    """`n` images from a `UNet2DModel` that learnt to predict ε or v under `operator`'s noise.
 
     A diffusers pipeline would start from white noise and add more of it. `scheduler` is the one used in
-    training, and `images` are the uint8 training images, whose mean and spectrum give the right start.
+    training, and `images` are the training images, whose mean and spectrum give the right start. If they are
+    uint8, the network is taken to work on [−1, 1] and samples are uint8. If they are floats, they are what
+    the network trained on, and samples are floats like them.
     """
-    schedule = Schedule(scheduler.alphas_cumprod.cpu().double())
-    if scheduler.config.prediction_type != "epsilon" or not schedule.sigma.isfinite().all():
-        raise InputError("sample_unet needs a scheduler that predicts epsilon and keeps some signal at T.")
+    schedule = schedule_of(scheduler)
     if sampler not in SAMPLERS:
         raise unknown("sampler", sampler, SAMPLERS)
     if not 2 <= steps <= len(schedule.alpha_bar):
         raise InputError(f"steps should be from 2 to {len(schedule.alpha_bar)}, not {steps}.")
-    if images.ndim != 4 or torch.asarray(images[:1], copy=True).dtype != torch.uint8:
-        raise InputError(f"images should be uint8 (N, C, H, W), not {images.dtype} {tuple(images.shape)}.")
-    spread = images[:: -(-len(images) // IMAGES_MEASURED)]  # users' images may be sorted by class
-    process = Process(operator, Spectrum.measure(spread), schedule)
+    spectrum, recipe = Spectrum.of_users(images), PREDICTING[scheduler.config.prediction_type]
+    operator = operator.fixed_at((images.shape[2], images.shape[3]), spectrum.power)
+    pictures = images.dtype in (torch.uint8, np.uint8)
+    bounded = pictures or bool(
+        -1 <= images.min() <= images.max() <= 1 and scheduler.config.get("clip_sample")
+    )
+    process = Process(operator, spectrum, schedule, recipe, bounded=bounded)
     white = torch.randn(n, *images.shape[1:], generator=generator, device=unet.device)
     was_training = unet.training
     try:
         unet.eval()
-        samples = process.reverse(
+        samples = process.on(unet.device).reverse(
             lambda x, t: unet(x.to(unet.dtype), t).sample,
             white,
             schedule.timesteps(steps),
@@ -55,4 +61,4 @@ def sample_unet(
         unet.train(was_training)
     if not samples.isfinite().all():
         raise FreqdiffError("the U-Net's samples are not finite: its training has diverged.")
-    return to_pixels(samples)
+    return to_pixels(samples) if pictures else samples

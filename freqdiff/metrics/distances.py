@@ -21,11 +21,23 @@ class _Precomputed(nn.Identity):
 
 def fid(real: Tensor, fake: Tensor) -> float:
     """The Fréchet distance between Gaussians fitted to each set (Heusel et al., 2017)."""
+    if min(len(real), len(fake)) < real.shape[1]:
+        return _fid_of_few(real, fake)
     # Workers score on their own: syncing would wait for ranks that never call this.
     metric = FrechetInceptionDistance(_Precomputed(real.shape[1]), sync_on_compute=False).to(real.device)
     metric.update(real, real=True)
     metric.update(fake, real=False)
     return max(metric.compute().item(), 0.0)  # rounding takes equal sets just below zero
+
+
+def _fid_of_few(real: Tensor, fake: Tensor) -> float:
+    """The same from a matrix as small as the sets, where features outnumber images.
+
+    With each covariance as AᵀA, the trace of √(Σ₁Σ₂) is the sum of the singular values of A₁A₂ᵀ.
+    """
+    a, b = ((x - x.mean(0)) / (len(x) - 1) ** 0.5 for x in (real, fake))
+    spreads = a.square().sum() + b.square().sum() - 2 * torch.linalg.svdvals(a @ b.T).sum()
+    return max(float((real.mean(0) - fake.mean(0)).square().sum() + spreads), 0.0)
 
 
 def kid(real: Tensor, fake: Tensor) -> float:

@@ -1,4 +1,4 @@
-"""From uint8 images to feature vectors."""
+"""From images to feature vectors."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,9 +11,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from freqdiff.metrics.weights import verified
+from freqdiff.metrics.weights import EXTRACTORS, verified
 
-Images = Tensor | np.ndarray  # uint8 (N, C, H, W)
+Images = Tensor | np.ndarray  # (N, C, H, W) as a data set stores them: uint8 pixels, or a float32 signal
 
 # A CPU is fastest while a batch's activations stay in its caches; a GPU wants to be kept full.
 CPU_BATCH_PIXELS = 32 * 75 * 75
@@ -47,6 +47,10 @@ class FeatureNetwork:
     def read(cls, name: str, input_px: int, path: Path) -> Self:
         return cls(name, input_px, _read_arrays(verified(name, path), _ARCHITECTURES[name].unused_weights))
 
+    @property
+    def key(self) -> str:
+        return f"{self.name} {EXTRACTORS[self.name].sha256} {self.input_px}"
+
     def features(
         self, images: Images, device: torch.device, advance: Callable[[float], None] = lambda count: None
     ) -> Tensor:
@@ -70,14 +74,14 @@ class FeatureNetwork:
 
 
 def float_batches(images: Images, device: torch.device, resized_px: int = 0) -> Iterator[Tensor]:
-    """The images as float32 from 0 to 255, so few at a time that memory does not grow with their number."""
+    """The images as float32 grey levels, so few at a time that memory does not grow with their number."""
     budget = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
     count = max(1, budget // max(images.shape[2] * images.shape[3], resized_px**2))
     for start in range(0, len(images), count):
         batch = images[start : start + count]
         if isinstance(batch, np.ndarray):
             batch = torch.from_numpy(batch.copy())  # torch cannot wrap a read-only array
-        yield batch.to(device).float()
+        yield batch.to(device).float() if batch.dtype == torch.uint8 else (batch.to(device) + 1) * 127.5
 
 
 def _read_arrays(path: Path, unused: tuple[str, ...]) -> dict[str, np.ndarray]:

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import call
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,12 +11,12 @@ import torch
 
 from freqdiff.errors import InputError
 from freqdiff.files import atomically, cache_dir, digest
-from freqdiff.metrics.features import FeatureNetwork, Images
+from freqdiff.metrics.features import Images
+from freqdiff.metrics.lenses import Extractor
 from freqdiff.metrics.spectrum import radial_spectrum, spectrum_error
-from freqdiff.metrics.weights import EXTRACTORS
 from freqdiff.progress import progress_bar
 
-CACHE_VERSION = 1  # raise it when a feature's or a metric's definition changes
+CACHE_VERSION = 2  # raise it when a feature's or a metric's definition changes
 Runner = Callable[[Callable[[], Any]], Any]  # calls a function: here, or on a worker that has a GPU
 
 
@@ -29,7 +28,7 @@ class NonFiniteFeatures(ArithmeticError):
 class Scorer:
     """All that scoring needs, as plain values and arrays: a worker has no cache and no network."""
 
-    network: FeatureNetwork
+    network: Extractor
     image_shape: tuple[int, ...]
     reference_key: str
     reference_features: np.ndarray = field(repr=False)
@@ -38,18 +37,10 @@ class Scorer:
 
     @classmethod
     def build(
-        cls,
-        extractor: str,
-        input_size: int,
-        weights: Path,
-        reference: np.ndarray,
-        key: str,
-        on: Runner = call,
-        use_gpu: bool = True,
+        cls, network: Extractor, reference: np.ndarray, key: str, on: Runner = call, use_gpu: bool = True
     ) -> Self:
-        """A scorer against `reference`, uint8 (N, C, H, W). `key` identifies those images in the cache."""
+        """A scorer against stored (N, C, H, W) images. `key` identifies them in the cache."""
         _check_images(reference, reference.shape[1:], "eval.references")
-        network = FeatureNetwork.read(extractor, input_size, weights)
 
         def describe_reference() -> dict[str, np.ndarray]:
             device = _best_device(use_gpu)
@@ -57,17 +48,12 @@ class Scorer:
                 features = _finite(network.features(reference, device, advance))
             return {"features": features.cpu().numpy(), "spectrum": radial_spectrum(reference, device)}
 
-        key = digest(CACHE_VERSION, key, reference.shape, extractor, EXTRACTORS[extractor].sha256, input_size)
+        key = digest(CACHE_VERSION, key, reference.shape, network.key)
         stored = _cached(key, lambda: on(describe_reference))
         return cls(network, reference.shape[1:], key, stored["features"], stored["spectrum"], use_gpu)
 
-    @property
-    def description(self) -> str:
-        count = len(self.reference_features)
-        return f"{self.network.name} at {self.network.input_px} px against {count:,} reference images"
-
     def score(self, images: Images, features: torch.Tensor | None = None) -> dict[str, float]:
-        """Every metric for uint8 (N, C, H, W) images, whose `features` workers may have shared out.
+        """Every metric for stored (N, C, H, W) images, whose `features` workers may have shared out.
 
         A tensor is scored on its own device.
         """
@@ -115,9 +101,11 @@ def _cached(key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, np.nda
 
 
 def _check_images(images: Images, shape: tuple[int, ...], setting: str) -> None:
-    if images.dtype not in (torch.uint8, np.uint8) or images.ndim != 4 or images.shape[1] not in (1, 3):
+    pictures = images.dtype in (torch.uint8, np.uint8) and images.ndim == 4 and images.shape[1] in (1, 3)
+    if not pictures and not (images.dtype in (torch.float32, np.float32) and images.ndim == 4):
         raise InputError(
-            f"images to score must be uint8 (N, 1 or 3, H, W), not {images.dtype} {tuple(images.shape)}."
+            "images to score must be uint8 (N, 1 or 3, H, W), or a float32 signal, "
+            f"not {images.dtype} {tuple(images.shape)}."
         )
     if images.shape[1:] != shape:
         raise InputError(f"images of shape {tuple(images.shape[1:])} cannot be scored against {shape} ones.")

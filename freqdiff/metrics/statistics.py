@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import stdtr, stdtrit
 
 Verdict = Literal["better", "undecided", "worse"]
 
@@ -48,9 +48,29 @@ def welch(challenger: Sequence[float], rival: Sequence[float], error: float) -> 
     estimate = float(np.mean(challenger) - np.mean(rival))
     margin = 0.0
     if shares.sum() > 0:
-        freedom = shares.sum() ** 2 / (shares**2 / (counts - 1)).sum()
-        margin = float(stdtrit(freedom, 1 - error) * math.sqrt(shares.sum()))
+        margin = float(stdtrit(_freedom(shares, counts), 1 - error) * math.sqrt(shares.sum()))
     return Difference(estimate, estimate - margin, estimate + margin, math.sqrt(variances.mean()))
+
+
+def welch_p_value(means: Sequence[float], errors: Sequence[float], counts: Sequence[int]) -> float:
+    """Two-sided, from two means and their standard errors, which is all that a paper's table gives."""
+    shares = np.square(errors)
+    if not shares.sum():
+        return float(means[0] == means[1])
+    return float(
+        2 * stdtr(_freedom(shares, np.array(counts)), -abs(means[0] - means[1]) / shares.sum() ** 0.5)
+    )
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted so that the chance of any false finding among them all is the level they are tested at."""
+    order = np.argsort(p_values)
+    adjusted = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1)).clip(max=1)
+    return adjusted[np.argsort(order)].tolist()
+
+
+def _freedom(shares: np.ndarray, counts: np.ndarray) -> float:
+    return shares.sum() ** 2 / (shares**2 / (counts - 1)).sum()
 
 
 def detectable_difference(spread: float, seeds: int, error: float) -> float:

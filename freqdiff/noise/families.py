@@ -1,13 +1,21 @@
 """The weighting families. A new one is a class here and a file in `search_spaces/`."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from freqdiff.noise.grid import band, cycles_per_pixel
-from freqdiff.noise.operator import Operator
+from freqdiff.errors import InputError
+from freqdiff.noise.amplitudes import Amplitudes
+from freqdiff.noise.grid import band, cycles_per_pixel, radius
+from freqdiff.noise.operator import Operator, Size
+from freqdiff.noise.table import Table
+
+KNOT_RADII = 0, 0.125, 0.25, 0.5, 1
 
 
 @dataclass(frozen=True)
@@ -28,8 +36,7 @@ class PowerLaw(Operator):
     alpha: float
 
     def shape(self, height: int, width: int) -> Tensor:
-        # Eq. 8 is 0 or ∞ at DC. DC takes the lowest frequency's value, so that α is a slope and nothing else.
-        return cycles_per_pixel(height, width).clamp(min=1 / max(height, width)) ** self.alpha
+        return _power_law(self.alpha, height, width)
 
 
 @dataclass(frozen=True)
@@ -95,4 +102,76 @@ class TwoBand(Operator):
         return {"gamma_h": round(1 - self.gamma_l, 12)}
 
 
-FAMILIES: dict[str, type[Operator]] = {cls.family: cls for cls in Operator.__subclasses__()}
+@dataclass(frozen=True)
+class DataMatched(Operator):
+    """w = S^(k/2), for the data's spectrum S. k = 0 is white, and k = 1 gives all frequencies one SNR."""
+
+    family = "data_matched"
+    k: float
+
+    def shape(self, height: int, width: int) -> Tensor:
+        if self.table is None:
+            raise InputError(
+                f"{self} follows a data set's spectrum: load the one that a search saved, "
+                "or call freqdiff.load_operator(..., images=...)."
+            )
+        return self.table.values ** (self.k / 2)
+
+    def fixed_at(self, size: Size, power: Tensor | None = None) -> Self:
+        if self.table or power is None:
+            return self
+        return replace(self, table=Table.of(power.double().mean(0), "the data's powers"))
+
+
+@dataclass(frozen=True)
+class Radial(Operator):
+    """A smooth curve through amplitudes w0 to w4, at radii 0, 1/8, 1/4, 1/2 and 1."""
+
+    family = "radial"
+    w0: float = 1.0
+    w1: float = 1.0
+    w2: float = 1.0
+    w3: float = 1.0
+    w4: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.parameter_names()[: len(KNOT_RADII)]:
+            self._require(getattr(self, name) > 0, name, "above 0")
+
+    def shape(self, height: int, width: int) -> Tensor:
+        from scipy.interpolate import PchipInterpolator  # it never overshoots its knots, as a spline would
+
+        knots = [math.log(knot) for knot in (self.w0, self.w1, self.w2, self.w3, self.w4)]
+        return torch.from_numpy(PchipInterpolator(KNOT_RADII, knots)(radius(height, width).numpy())).exp()
+
+
+@dataclass(frozen=True)
+class TimeVarying(Operator):
+    """Noise added below σ = `switch` has the slope `alpha_low`, and noise added above it `alpha_high`."""
+
+    family = "time_varying"
+    alpha_high: float
+    alpha_low: float
+    switch: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(self.switch > 0, "switch", "above 0")
+
+    def shape(self, height: int, width: int) -> Tensor:
+        return _power_law(self.alpha_low, height, width)
+
+    def amplitudes(self, height: int, width: int) -> Amplitudes:
+        high = self._scaled(partial(_power_law, self.alpha_high), height, width)
+        return replace(super().amplitudes(height, width), high=high, switch=self.switch)
+
+
+def _power_law(alpha: float, height: int, width: int) -> Tensor:
+    # Eq. 8 is 0 or ∞ at DC. DC takes the lowest frequency's value, so that α is a slope and nothing else.
+    return cycles_per_pixel(height, width).clamp(min=1 / max(height, width)) ** alpha
+
+
+FAMILIES: dict[str, type[Operator]] = {
+    kind.family: kind for kind in Operator.__subclasses__() if kind.__module__ == __name__
+}

@@ -1,61 +1,122 @@
 """Operators as text (`power_law:alpha=-0.5`) and as versioned JSON."""
 
+import re
 from collections.abc import Collection, Mapping
-from dataclasses import fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from freqdiff.errors import InputError, unknown
 from freqdiff.files import read_stamped, stamp, write_json
-from freqdiff.noise.families import FAMILIES
+from freqdiff.noise.families import FAMILIES, DataMatched
 from freqdiff.noise.operator import Operator
+from freqdiff.noise.own import Own, Weighting, own_operator
+from freqdiff.noise.table import Table
+from freqdiff.user_code import FUNCTION, UserFunction, names_a_file
 
-FORMAT = "operator", 1
+FORMAT = "operator", 2
 OPERATOR_FILE = "operator.json"
+TABLES = {Own.family: "amplitudes", DataMatched.family: "spectrum"}  # the key that each is saved under
 
 
-def check_names(family: Any, names: Collection[str]) -> None:
-    """Refuse an unknown family, an unknown parameter or a missing one."""
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise unknown("family", family, FAMILIES)
-    known = [field.name for field in fields(FAMILIES[family])]
-    for name in names:
-        if name not in known:
-            raise unknown(f"{family} parameter", name, known)
-    if missing := [name for name in FAMILIES[family].required_parameters() if name not in names]:
-        raise InputError(f"{family} needs a value for {' and '.join(missing)}.")
+@dataclass(frozen=True)
+class Shipped:
+    """A family of ours, with the interface of a user's `Weighting`."""
+
+    name: str
+
+    def check_names(self, names: Collection[str]) -> None:
+        known = FAMILIES[self.name].parameter_names()
+        for name in names:
+            if name not in known:
+                raise unknown(f"{self.name} parameter", name, known)
+        if missing := [name for name in FAMILIES[self.name].required_parameters() if name not in names]:
+            raise InputError(f"{self.name} needs a value for {' and '.join(missing)}.")
+
+    def operator(self, parameters: Mapping[str, Any], **rest: Any) -> Operator:
+        self.check_names(parameters)
+        return FAMILIES[self.name](**parameters, **rest)
 
 
-def build_operator(family: str, parameters: Mapping[str, Any]) -> Operator:
-    check_names(family, parameters)
-    return FAMILIES[family](**parameters)
+Family = Shipped | Weighting
+
+
+def find_family(name: Any) -> Family:
+    return Weighting(UserFunction.read(name)) if names_a_file(name) else _shipped(name)
 
 
 def parse_operator(text: str) -> Operator:
-    family, _, values = text.replace("−", "-").partition(":")  # papers print a minus sign, not a hyphen
-    parameters: dict[str, float] = {}
+    own = FUNCTION.match(text)
+    family = own[0] if own else text.partition(":")[0]
+    values = text[len(family) + 1 :].replace("−", "-")  # papers print a minus sign, not a hyphen
+    given: dict[str, Any] = {}
     for pair in filter(str.strip, values.split(",")):
         name, _, value = map(str.strip, pair.partition("="))
-        if name in parameters:
+        if name in given:
             raise InputError(f"operator {text!r} gives {name} twice: keep one.")
         try:
-            parameters[name] = float(value)
+            given[name] = _size(value) if name == "size" else value if name == "carry" else float(value)
         except ValueError:
             raise InputError(
                 f"operator {text!r}: {pair!r} is not NAME=NUMBER, as in power_law:alpha=-0.5,dc_gain=2."
             ) from None
-    return build_operator(family.strip(), parameters)
+    rest = {name: given.pop(name) for name in ("size", "carry") if name in given}
+    return find_family(family.strip()).operator(given, **rest)
+
+
+def operator_json(operator: Operator) -> dict[str, Any]:
+    content: dict[str, Any] = {"family": operator.family, "parameters": operator.parameters}
+    if operator.size:
+        content |= {"size": list(operator.size), "carry": operator.carry}
+    if isinstance(operator, Own):
+        content["function"] = operator.function
+    if operator.family in TABLES:
+        if not operator.table:
+            raise InputError(
+                f"{operator} has no weights to save yet: get it from freqdiff.load_operator(..., images=...)."
+            )
+        content[TABLES[operator.family]] = operator.table.values.tolist()
+    return content
+
+
+def operator_from_json(content: Mapping[str, Any]) -> Operator:
+    """This runs no code of the user's, whatever the content."""
+    rest = dict(content)
+    family, parameters = rest.pop("family", None), rest.pop("parameters", None)
+    if not isinstance(family, str) or not isinstance(parameters, dict):
+        raise InputError('it must hold a "family" and an object of "parameters".')
+    if key := TABLES.get(family):
+        rest["table"] = Table.of(rest.pop(key, None), f'its "{key}"')
+    function = str(rest.pop("function", family))
+    for name in rest.keys() - {"size", "carry", "table" if key else "size"}:
+        raise unknown("key", name, ["family", "parameters", "size", "carry"])
+    if isinstance(rest.get("size"), list):
+        rest["size"] = tuple(rest["size"])
+    if family != Own.family:
+        return _shipped(family).operator(parameters, **rest)
+    if not all(isinstance(value, int | float) for value in parameters.values()):
+        raise InputError('its "parameters" must be numbers.')
+    return own_operator(function, parameters, **rest)
 
 
 def write_operator(operator: Operator, path: Path) -> None:
-    write_json(path, stamp(*FORMAT, {"family": operator.family, "parameters": operator.parameters}))
+    write_json(path, stamp(*FORMAT, operator_json(operator)))
 
 
 def read_operator(path: Path) -> Operator:
     content = read_stamped(path, *FORMAT)
-    if set(content) != {"family", "parameters"} or not isinstance(content["parameters"], dict):
-        raise InputError(f'{path} must hold a "family" and an object of "parameters", and nothing else.')
     try:
-        return build_operator(content["family"], content["parameters"])
+        return operator_from_json(content)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _shipped(name: Any) -> Shipped:
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise unknown("family", name, FAMILIES)
+    return Shipped(name)
+
+
+def _size(text: str) -> tuple[int, int]:
+    sides = [int(side) for side in re.split("[x×]", text, maxsplit=1)]
+    return sides[0], sides[-1]

@@ -2,17 +2,24 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from functools import lru_cache
 from numbers import Real
-from typing import ClassVar
+from typing import Any, ClassVar, Self, get_args
 
 import torch
 from torch import Tensor
 
-from freqdiff.errors import InputError
+from freqdiff.errors import InputError, unknown
+from freqdiff.noise.amplitudes import Amplitudes
+from freqdiff.noise.carry import Carry, carried
 from freqdiff.noise.grid import filtered, half_plane
+from freqdiff.noise.schedule import sigma_of_timestep
+from freqdiff.noise.table import Table
+
+Size = tuple[int, int]
 
 # A weight below this share of the RMS is lost in float32 rounding, so it counts as zero.
 SMALLEST_TRAINABLE_WEIGHT = 1e-6
@@ -24,6 +31,9 @@ class Operator(ABC):
 
     `floor` lifts the family's shape to that share of its RMS, and `dc_gain` then multiplies f = 0.
     The result is scaled to mean square 1, so that only `gain` moves the noise schedule.
+
+    `size` is the size it was searched at, and `carry` how it reaches any other. Neither changes the
+    weights at that size, so neither counts in `==` or `str`.
     """
 
     family: ClassVar[str]
@@ -31,27 +41,128 @@ class Operator(ABC):
     dc_gain: float = 1.0
     gain: float = 1.0
     floor: float = 0.0
+    size: Size | None = field(default=None, compare=False, repr=False)
+    carry: Carry = field(default="pixel", compare=False, repr=False)
+    table: Table | None = field(default=None, repr=False)  # what a formula cannot say
 
     def __post_init__(self) -> None:
-        for name, value in asdict(self).items():
+        for name in self.parameter_names():
+            value = getattr(self, name)
             is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
             self._require(is_number, name, "a finite number")
             object.__setattr__(self, name, float(value) + 0.0)  # + 0.0 turns -0.0 into 0.0
         self._require(self.dc_gain >= 0, "dc_gain", "at least 0")
         self._require(self.gain > 0, "gain", "above 0")
         self._require(0 <= self.floor <= 1, "floor", "between 0 and 1")
+        if self.carry not in get_args(Carry):
+            raise unknown("carry", self.carry, get_args(Carry))
+        if self.table:
+            self._require(self.carry != "formula", "carry", "pixel or image, since it holds only a table")
+            object.__setattr__(self, "size", self.table.size)
+        sides = self.size or (1, 1)
+        is_size = isinstance(sides, tuple) and [type(n) is int and 0 < n <= 4096 for n in sides] == [True] * 2
+        self._require(is_size, "size", "a height and a width from 1 to 4096")
 
     @abstractmethod
     def shape(self, height: int, width: int) -> Tensor:
         """The family's own (H, W) amplitudes, at any scale."""
 
-    def weights(self, height: int, width: int) -> Tensor:
-        """(H, W) float64 amplitudes in `torch.fft.fft2` order, with mean square `gain`²."""
+    def amplitudes(self, height: int, width: int) -> Amplitudes:
+        return Amplitudes(self._scaled(self.shape, height, width))
+
+    def weights(self, height: int, width: int, t: int = 999) -> Tensor:
+        """(H, W) float64 amplitudes in `torch.fft.fft2` order, with mean square `gain`², at timestep `t`."""
+        return self.amplitudes(height, width).at(sigma_of_timestep(t))
+
+    def trainable(self, height: int, width: int, kept: Tensor | None = None) -> Amplitudes:
+        """`amplitudes`, refusing zeros at `kept` frequencies: what is never noised is never learned."""
+        amplitudes = self.amplitudes(height, width)
+        if kept is not None:
+            amplitudes = amplitudes.map(lambda w: w.where(kept, self.gain))
+        if silent := max(int((w < SMALLEST_TRAINABLE_WEIGHT * self.gain).sum()) for w in amplitudes.ends):
+            remedy = "set dc_gain above 0" if self.dc_gain == 0 else "add floor=0.05"
+            raise InputError(
+                f"{self} puts no noise on {silent} of the {height * width} frequencies at {height}×{width}, "
+                f"so a model cannot learn them: {remedy}."
+            )
+        return amplitudes
+
+    def noise_like(
+        self,
+        x: Tensor,
+        *,
+        generator: torch.Generator | None = None,
+        t: Tensor | int | None = None,
+        sigma: Tensor | float | None = None,
+    ) -> Tensor:
+        """Shaped noise for (..., H, W) `x`: a drop-in for `torch.randn_like`.
+
+        Noise that varies with time needs DDPM's timestep `t`, or `sigma` = √((1 − ᾱ) / ᾱ) under any other
+        schedule: one value, or one for each image. Other noise ignores both.
+        """
+        if x.ndim < 2 or not x.is_floating_point():
+            raise InputError(f"noise_like needs floating (..., H, W) images, not {x.dtype} {tuple(x.shape)}.")
+        dtype = torch.promote_types(x.dtype, torch.float32)  # FFTs take no bf16, and fp16 only at some sizes
+        device = x.device if generator is None else generator.device
+        noise = torch.randn(x.shape, generator=generator, dtype=dtype, device=device).to(x.device)
+        amplitudes = _resident(self, (self.size, self.carry), x.shape[-2:], dtype, x.device)
+        if amplitudes is not None and x.numel():
+            fixed = amplitudes.high is None
+            noise = filtered(noise, amplitudes.low if fixed else amplitudes.at(self._levels(x, t, sigma)))
+        return noise.to(x.dtype)
+
+    def fixed_at(self, size: Size, power: Tensor | None = None) -> Self:
+        """As used on images of this size, whose (C, H, W) spectrum is `power`. An earlier size is kept."""
+        return self if self.size else replace(self, size=size)
+
+    @property
+    def name(self) -> str:
+        """What `--family` calls it."""
+        return self.family
+
+    @property
+    def is_white(self) -> bool:
+        """Whether this is plain white noise under any name, as `power_law:alpha=0` is."""
+        with suppress(InputError):  # a band too narrow for this size
+            return _is_flat(self.amplitudes(*(self.size or (64, 64))))
+        return False
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        """Every number, the family's own first."""
+        return {name: getattr(self, name) for name in self.parameter_names()}
+
+    @classmethod
+    def parameter_names(cls) -> list[str]:
+        return [f.name for f in sorted(cls._numbers(), key=lambda f: bool(f.kw_only))]
+
+    @classmethod
+    def required_parameters(cls) -> list[str]:
+        return [f.name for f in cls._numbers() if f.default is MISSING]
+
+    def text_at(self, size: Size | None) -> str:
+        """The shortest text that `--operator` reads back as this operator, on images of `size`."""
+        defaults = {f.name: f.default for f in self._numbers()} | self._derived_defaults()
+        shown = {k: repr(v).removesuffix(".0") for k, v in self.parameters.items() if v != defaults.get(k)}
+        if self.size and size and self.size != size and self.carry != "formula":
+            shown |= {"size": "{}x{}".format(*self.size), "carry": self.carry}
+        return self.name + ":" * bool(shown) + ",".join(f"{name}={value}" for name, value in shown.items())
+
+    def __str__(self) -> str:
+        return self.text_at(None)
+
+    @classmethod
+    def _numbers(cls) -> list[Field[Any]]:
+        return [f for f in fields(cls) if f.type is float]
+
+    def _scaled(self, shape: Callable[[int, int], Tensor], height: int, width: int) -> Tensor:
         if min(height, width) < 1:
             raise InputError(f"an image needs a height and width of at least 1, not {height}×{width}.")
-        w = self.shape(height, width)
+        w = shape(*(self.size if self.size and self.carry != "formula" else (height, width)))
         w = w.clamp(min=self.floor * _rms(w))
         w[0, 0] *= self.dc_gain
+        if w.shape != (height, width):
+            w = carried(w, height, width, self.carry)
         if not 0 < (rms := _rms(w)) < math.inf:
             raise InputError(
                 f"{self} has no finite, non-zero weights at {height}×{width}: use milder values."
@@ -59,52 +170,13 @@ class Operator(ABC):
         # Eq. 7 and 12 have no scale. A constant keeps the noise Gaussian; a draw's own std would not.
         return w * (self.gain / rms)
 
-    def trainable_weights(self, height: int, width: int) -> Tensor:
-        """`weights`, refusing zeros: what is never noised is never learned."""
-        w = self.weights(height, width)
-        if silent := int((w < SMALLEST_TRAINABLE_WEIGHT * self.gain).sum()):
-            remedy = "set dc_gain above 0" if self.dc_gain == 0 else "add floor=0.05"
-            raise InputError(
-                f"{self} puts no noise on {silent} of the {w.numel()} frequencies at {height}×{width}, "
-                f"so a model cannot learn them: {remedy}."
-            )
-        return w
-
-    def noise_like(self, x: Tensor, *, generator: torch.Generator | None = None) -> Tensor:
-        """Shaped noise for (..., H, W) `x`: a drop-in for `torch.randn_like`."""
-        if x.ndim < 2 or not x.is_floating_point():
-            raise InputError(f"noise_like needs floating (..., H, W) images, not {x.dtype} {tuple(x.shape)}.")
-        dtype = torch.promote_types(x.dtype, torch.float32)  # FFTs take no bf16, and fp16 only at some sizes
-        device = x.device if generator is None else generator.device
-        noise = torch.randn(x.shape, generator=generator, dtype=dtype, device=device).to(x.device)
-        amplitudes = _amplitudes(self, x.shape[-2], x.shape[-1], dtype, x.device)
-        if amplitudes is not None and x.numel():
-            noise = filtered(noise, amplitudes)
-        return noise.to(x.dtype)
-
-    @property
-    def is_white(self) -> bool:
-        """Whether this is plain white noise under any name, as `power_law:alpha=0` is."""
-        with suppress(InputError):  # a band too narrow for this size
-            return _amplitudes(self, 64, 64, torch.float32, torch.device("cpu")) is None
-        return False
-
-    @property
-    def parameters(self) -> dict[str, float]:
-        """Every value, the family's own first."""
-        return {f.name: getattr(self, f.name) for f in sorted(fields(self), key=lambda f: bool(f.kw_only))}
-
-    @classmethod
-    def required_parameters(cls) -> list[str]:
-        return [f.name for f in fields(cls) if f.default is MISSING]
-
-    def __str__(self) -> str:
-        """The shortest text that `--operator` reads back as this operator."""
-        required = {name: getattr(self, name) for name in self.required_parameters()}
-        defaults = {f.name: f.default for f in fields(self)} | self._derived_defaults()
-        shown = {k: v for k, v in self.parameters.items() if k in required or v != defaults[k]}
-        values = ",".join(f"{name}={repr(value).removesuffix('.0')}" for name, value in shown.items())
-        return f"{self.family}:{values}" if values else self.family
+    def _levels(self, x: Tensor, t: Tensor | int | None, sigma: Tensor | float | None) -> Tensor:
+        if (t is None) == (sigma is None):
+            raise InputError(f"{self} varies with time: give noise_like either t= or sigma=.")
+        levels = torch.as_tensor(sigma) if t is None else sigma_of_timestep(t)
+        if levels.numel() != 1 and (x.ndim < 3 or levels.numel() != len(x)):
+            raise InputError(f"noise_like got {levels.numel()} noise levels for images {tuple(x.shape)}.")
+        return levels.reshape(-1, *[1] * (x.ndim - 1))
 
     def _derived_defaults(self) -> dict[str, float]:
         return {}
@@ -123,12 +195,16 @@ def _rms(w: Tensor) -> float:
     return float(w.square().mean().sqrt())
 
 
+def _is_flat(amplitudes: Amplitudes) -> bool:
+    return all(torch.allclose(w, torch.ones_like(w), rtol=0, atol=1e-14) for w in amplitudes.ends)
+
+
 @lru_cache(maxsize=32)
-def _amplitudes(
-    op: Operator, height: int, width: int, dtype: torch.dtype, device: torch.device
-) -> Tensor | None:
+def _resident(
+    op: Operator, outside_equality: object, size: Size, dtype: torch.dtype, device: torch.device
+) -> Amplitudes | None:
     """The half-plane weights where they are needed, or None for white noise, which needs no FFT."""
-    w = op.weights(height, width)
-    if torch.allclose(w, torch.ones_like(w), rtol=0, atol=1e-14):
+    amplitudes = op.amplitudes(*size)
+    if _is_flat(amplitudes):
         return None
-    return half_plane(w).to(dtype).to(device).contiguous()
+    return amplitudes.map(lambda w: half_plane(w).to(dtype).to(device).contiguous())

@@ -123,9 +123,9 @@ def _unreachable(cluster: str, log: str) -> FreqdiffError:
     )
 
 
-def refuse_download_beside_a_cluster(source: "Source", local: bool) -> None:
+def refuse_download_beside_a_cluster(source: "Source | None", local: bool) -> None:
     """For work that is never forwarded."""
-    if source.downloads() and (head := find_head(local=local)):
+    if source and source.downloads() and (head := find_head(local=local)):
         raise InputError(
             f"this would download {source.name} here while cluster {head.cluster} is up: "
             "run it on the head (`ray attach`), or pass --local."

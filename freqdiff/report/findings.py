@@ -6,7 +6,8 @@ from pathlib import Path
 
 from freqdiff.metrics.duel import Duel
 from freqdiff.metrics.statistics import Verdict
-from freqdiff.training.protocol import Protocol
+from freqdiff.noise.operator import Operator
+from freqdiff.training.protocol import AnyProtocol
 from freqdiff.training.run import Run
 
 WHITE = "white"
@@ -24,7 +25,8 @@ class Axis:
 @dataclass(frozen=True)
 class Findings:
     name: str
-    protocol: Protocol
+    protocol: AnyProtocol
+    operators: Mapping[str, Operator]  # by spec, each with the size it was tried at
     duels: Sequence[Duel]  # in a search, the first is the candidate against white noise
     samples: Mapping[str, Path]  # a grid for each operator worth showing
     floors: Mapping[str, float]  # for each split, the score of real training images
@@ -34,11 +36,21 @@ class Findings:
 
     @property
     def metric(self) -> str:
-        return self.protocol.settings.eval.objective
+        return self.protocol.metric
 
     @property
     def verdict(self) -> Verdict:
         return self.duels[0].verdict if self.duels else "undecided"
+
+    @property
+    def compared(self) -> dict[str, Operator]:
+        """The operators worth showing."""
+        specs = (
+            [self.candidate, WHITE]
+            if self.trials
+            else [s.spec for d in self.duels for s in (d.challenger, d.rival)]
+        )
+        return {spec: self.operators[spec] for spec in specs}
 
     def duel_with(self, rival: str) -> Duel | None:
         return next((duel for duel in self.duels if duel.rival.spec == rival), None)

@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,31 +13,33 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from PIL import Image
+from torch import Tensor
 
-from freqdiff.data.spectrum import Spectrum, to_pixels, to_signal
-from freqdiff.diffusion.ddpm import diffuse
-from freqdiff.diffusion.schedule import Schedule
+from freqdiff.data.excess import Excess
+from freqdiff.data.spectrum import Spectrum
+from freqdiff.data.treatment import to_signal
+from freqdiff.diffusion.drowning import Drowning
 from freqdiff.metrics.statistics import TYPICAL_SEED_SPREAD
-from freqdiff.noise.forms import parse_operator
 from freqdiff.noise.grid import radial_profile
-from freqdiff.report import words
+from freqdiff.noise.operator import Operator, Size
+from freqdiff.noise.schedule import sigma_of_timestep
 from freqdiff.report.findings import WHITE, Axis, Findings
-from freqdiff.training.grid import to_picture
+from freqdiff.training.grid import viewable
 from freqdiff.training.run import Run
 
 TRIAL_COLOUR, CANDIDATE_COLOUR, WHITE_COLOUR, DATA_COLOUR = "#3b6fb6", "#d9480f", "#6c757d", "#2b8a3e"
 RADIUS_LABEL = "radius (0 is DC, 1 the corner)"
+SIZE_SHOWN = 32, 32  # where a user's own objective keeps its size to itself
 FORWARD_TIMESTEPS = 0, 50, 100, 200, 350, 500, 999
 
 
-def weights_png(spec: str, height: int, width: int) -> bytes:
-    """w in the frequency plane and along the radius, and one draw of its noise."""
-    operator = parse_operator(spec)
-    w = operator.weights(height, width)
+def weights_png(operator: Operator, size: Size | None) -> bytes:
+    """w in the frequency plane and along the radius, and one draw of its noise, at the last timestep."""
+    w = operator.weights(*size or SIZE_SHOWN)
     figure = Figure(figsize=(8, 2.8))
     figure.subplots_adjust(left=0.02, right=0.98, top=0.78, bottom=0.18)
     plane, profile, draw = figure.subplots(1, 3, width_ratios=[1, 1.5, 1])
-    _show(
+    show(
         plane,
         torch.fft.fftshift(w).numpy(),
         "w, DC in the centre",
@@ -44,48 +47,75 @@ def weights_png(spec: str, height: int, width: int) -> bytes:
         norm=LogNorm(0.05, 20, clip=True),
     )
     profile.plot(*radial_profile(w), color=CANDIDATE_COLOUR)
+    _plot_low_end(profile, operator, w.shape, CANDIDATE_COLOUR)
     profile.axhline(1, color=WHITE_COLOUR, linestyle=":")
     profile.set(xlabel=RADIUS_LABEL, ylim=(0, 1.1 * max(1, float(w.max()))))
     profile.set_title("w (dotted: white)", fontsize=10)
-    noise = operator.noise_like(w, generator=torch.Generator().manual_seed(0))
-    _show(draw, noise.numpy(), "one draw", cmap="gray")
-    figure.suptitle(spec)
+    noise = operator.noise_like(w, generator=torch.Generator().manual_seed(0), t=999)
+    show(draw, noise.numpy(), "one draw", cmap="gray")
+    figure.suptitle(operator.text_at(size), parse_math=False)
     return png(figure)
 
 
-def overview(findings: Findings, spectrum: Spectrum) -> Figure:
+def overview(findings: Findings, spectrum: Spectrum | None) -> Figure:
     """The score against each parameter, w over the data's spectrum, and samples side by side."""
     panels = len(findings.axes) + 1
     columns = min(max(panels, len(findings.samples), 2), 3)
     plot_rows, sample_rows = math.ceil(panels / columns), math.ceil(len(findings.samples) / 2)
     figure = Figure(figsize=(11, 3.2 * plot_rows + 3 * sample_rows), layout="constrained")
-    top, bottom = figure.subfigures(2, squeeze=False, height_ratios=[3.2 * plot_rows, 3 * sample_rows]).flat
+    top, bottom = figure.subfigures(
+        2, squeeze=False, height_ratios=[3.2 * plot_rows, 3 * sample_rows or 0.01]
+    ).flat
     plots = [top.add_subplot(plot_rows, min(panels, columns), n + 1) for n in range(panels)]
     for plot, axis in zip(plots, findings.axes, strict=False):
         _score_against(plot, findings, axis)
     if findings.axes:
         plots[0].legend(fontsize=8)
-    _weights_over_spectrum(plots[-1], list(findings.samples), spectrum)
+    weights_over_spectrum(plots[-1], findings.compared, findings.protocol.size or SIZE_SHOWN, spectrum)
     for number, (spec, path) in enumerate(findings.samples.items()):
         with Image.open(path) as grid:
             upper_half = np.asarray(grid.convert("RGB"))[: math.ceil(grid.height / 2)]
-        _show(bottom.add_subplot(sample_rows, 2, number + 1), upper_half, spec)
-    figure.suptitle(f"{findings.protocol.dataset.name}: {words.budget(findings)}", parse_math=False)
+        show(bottom.add_subplot(sample_rows, 2, number + 1), upper_half, spec)
+    figure.suptitle(f"{findings.protocol.subject}: {findings.protocol.budget}", parse_math=False)
     return figure
 
 
-def forward_process(specs: Sequence[str], image: np.ndarray) -> Figure:
-    """One uint8 (C, H, W) image drowning under each operator, from the same white draw."""
-    clean = to_signal(torch.tensor(image)).expand(len(FORWARD_TIMESTEPS), -1, -1, -1)
-    alpha_bar = Schedule.linear().alpha_bar[list(FORWARD_TIMESTEPS)].float()
-    figure = Figure(figsize=(11, 1.95 * len(specs)), layout="constrained")
-    for row, spec in zip(figure.subfigures(len(specs), squeeze=False).flat, specs, strict=True):
-        noise = parse_operator(spec).noise_like(clean[:1], generator=torch.Generator().manual_seed(0))
-        frames = to_pixels(diffuse(clean, noise, alpha_bar)).numpy()
+def forward_process(operators: Mapping[str, Operator], image: np.ndarray) -> Figure:
+    """One stored (C, H, W) image drowning under each operator, from the same white draw."""
+    clean = to_signal(torch.tensor(image))[None]
+    figure = Figure(figsize=(11, 1.95 * len(operators)), layout="constrained")
+    rows = figure.subfigures(len(operators), squeeze=False).flat
+    for row, (spec, operator) in zip(rows, operators.items(), strict=True):
+        frames = viewable(
+            torch.cat([diffused(clean, operator, t) for t in FORWARD_TIMESTEPS]), image.dtype == np.uint8
+        )
         for plot, frame, t in zip(row.subplots(1, len(frames)), frames, FORWARD_TIMESTEPS, strict=True):
-            _show(plot, np.asarray(to_picture(frame).convert("RGB")), f"t = {t}")
-        row.suptitle(spec)
+            show(plot, np.asarray(frame.convert("RGB")), f"t = {t}")
+        row.suptitle(spec, parse_math=False)
     return figure
+
+
+def inspection_figure(
+    spectrum: Spectrum, bands: Sequence[Excess], operator: Operator, drowning: Drowning
+) -> Figure:
+    figure = Figure(figsize=(12, 3.4), layout="constrained")
+    plane, rings, times = figure.subplots(1, 3, width_ratios=[1, 1.5, 1.5])
+    power = spectrum.power.mean(0)
+    show(plane, torch.fft.fftshift(power).numpy(), "S, DC in the centre", cmap="magma", norm=LogNorm())
+    weights_over_spectrum(rings, {str(operator): operator}, (power.shape[0], power.shape[1]), spectrum)
+    for excess in bands:
+        rings.axvspan(*excess.band, color=TRIAL_COLOUR, alpha=0.2, linewidth=0)
+    rings.set_title("shaded in blue: excess power" if bands else "no band of excess power", fontsize=10)
+    times.plot(radial_profile(power)[0], np.array(drowning.drowns_at, float), ".-", color=CANDIDATE_COLOUR)
+    times.set(xlabel=RADIUS_LABEL, ylabel="timestep at which it drowns", xlim=(0, 1), ylim=(0, None))
+    return figure
+
+
+def diffused(clean: Tensor, operator: Operator, t: int, seed: int = 0) -> Tensor:
+    """Eq. 4's x_t, under DDPM's schedule."""
+    sigma = float(sigma_of_timestep(t))
+    noise = operator.noise_like(clean, generator=torch.Generator().manual_seed(seed), t=t)
+    return (clean + sigma * noise) / (1 + sigma**2) ** 0.5
 
 
 def _score_against(plot: Axes, findings: Findings, axis: Axis) -> None:
@@ -94,7 +124,14 @@ def _score_against(plot: Axes, findings: Findings, axis: Axis) -> None:
     def mark(chosen: list[Run], label: str, **style: Any) -> None:
         if chosen:
             x = [run.operator.parameters[axis.parameter] for run in chosen]
-            plot.plot(x, [run.score(findings.metric) or 0.97 for run in chosen], label=label, ls="", **style)
+            y = [0.97 if (score := run.score(findings.metric)) is None else score for run in chosen]
+            plot.plot(
+                x,
+                y,
+                label=label,
+                ls="",
+                **style,
+            )
 
     if band := _white_band(findings):
         plot.axhspan(*band[1:], color=WHITE_COLOUR, alpha=0.15, linewidth=0)
@@ -126,19 +163,29 @@ def _white_band(findings: Findings) -> tuple[float, float, float] | None:
     return white, white - margin, white + margin
 
 
-def _weights_over_spectrum(plot: Axes, specs: Sequence[str], spectrum: Spectrum) -> None:
-    radii, power = radial_profile(spectrum.power.mean(0))
-    plot.fill_between(radii, power.sqrt(), color=DATA_COLOUR, alpha=0.2, linewidth=0, label="the data, √S")
+def weights_over_spectrum(
+    plot: Axes, operators: Mapping[str, Operator], size: Size, spectrum: Spectrum | None
+) -> None:
+    if spectrum:
+        radii, power = radial_profile(spectrum.power.mean(0))
+        plot.fill_between(
+            radii, power.sqrt(), color=DATA_COLOUR, alpha=0.2, linewidth=0, label="the data, √S"
+        )
     others = iter([CANDIDATE_COLOUR])
-    for spec in specs:
-        w = parse_operator(spec).weights(*spectrum.power.shape[1:])
+    for spec, operator in operators.items():
         colour = WHITE_COLOUR if spec == WHITE else next(others, None)
-        plot.plot(*radial_profile(w), color=colour, label=spec)
+        (line,) = plot.plot(*radial_profile(operator.weights(*size)), color=colour, label=spec)
+        _plot_low_end(plot, operator, size, line.get_color())
     plot.set(xlabel=RADIUS_LABEL, ylabel="amplitude", yscale="log", xlim=(0, 1))
     plot.legend(fontsize=8)
 
 
-def _show(plot: Axes, pixels: np.ndarray, title: str, **colours: Any) -> None:
+def _plot_low_end(plot: Axes, operator: Operator, size: Sequence[int], colour: Any) -> None:
+    if (amplitudes := operator.amplitudes(*size)).high is not None:
+        plot.plot(*radial_profile(amplitudes.low), color=colour, linestyle="--", label="the same at t = 0")
+
+
+def show(plot: Axes, pixels: np.ndarray, title: str, **colours: Any) -> None:
     plot.imshow(pixels, **colours)
     plot.set_title(title, fontsize=10)
     plot.set_axis_off()
@@ -148,3 +195,11 @@ def png(figure: Figure) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=100)
     return file.getvalue()
+
+
+def save_figure(figure: Figure, stem: Path) -> bytes:
+    """Write it as PNG and PDF, and return the PNG."""
+    stem.with_suffix(".png").write_bytes(picture := png(figure))
+    figure.set_layout_engine("none")  # keeps the layout just found, which is half the work
+    figure.savefig(stem.with_suffix(".pdf"))
+    return picture

@@ -2,7 +2,8 @@
 
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -17,10 +18,22 @@ LATEX_WORDS = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\tex
 def runs_table(runs: Sequence[Run]) -> pa.Table:
     rows = [
         {"number": run.number, "role": run.role, "split": run.split, "state": run.state, "operator": run.spec}
-        | {"family": run.operator.family, **run.operator.parameters, "seed": run.seed, "seconds": run.seconds}
+        | ({"condition": run.group} if run.role == "confirm" and run.group else {})
+        | {"family": run.operator.name, **_parameters(run), "seed": run.seed, "seconds": run.seconds}
         | {name: run.score(name) for name in run.curves}
         for run in runs
     ]
+    return table_of(rows)
+
+
+def _parameters(run: Run) -> dict[str, float]:
+    """A user's function may call a parameter what we call a column."""
+    taken = {"number", "role", "split", "state", "operator", "family", "seed", "seconds", *run.curves}
+    return {f"parameter_{name}" if name in taken else name: v for name, v in run.operator.parameters.items()}
+
+
+def table_of(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
+    """With every column that any row has."""
     columns = dict.fromkeys(name for row in rows for name in row)
     return pa.table({name: [row.get(name) for row in rows] for name in columns})
 
@@ -29,9 +42,9 @@ def latex_table(findings: Findings) -> str:
     """One row a duel. Needs the booktabs package."""
     metric = findings.metric.upper()
     caption = (
-        f"{findings.protocol.dataset.name}, {words.budget(findings)}. Mean and standard error over "
+        f"{findings.protocol.subject}, {findings.protocol.budget}. Mean and standard error over "
         f"{findings.duels[0].seeds} seeds; {100 - 200 * findings.duels[0].error:.4g} % Welch intervals. "
-        f"{words.measurement(findings, 'test')}"
+        f"{words.measured(findings, 'test')}"
     )
     header = ["Operator", metric, "Against", metric, "Change", "Verdict"]
     lines = [r"\begin{table}", r"\centering", rf"\caption{{{_escaped(caption)}}}", r"\begin{tabular}{lrlrrl}"]

@@ -1,9 +1,11 @@
 """Findings as sentences: the terminal, the report and the registry all say the same."""
 
 import math
+import re
 
 from freqdiff.metrics.duel import Duel, Side
 from freqdiff.report.findings import Findings
+from freqdiff.training.protocol import OwnProtocol, Protocol
 from freqdiff.training.run import Run
 
 
@@ -42,15 +44,20 @@ def verdict_lines(findings: Findings) -> list[str]:
     return [duel_sentence(duel) for duel in findings.duels]
 
 
-def measurement(findings: Findings, split: str) -> str:
-    protocol = findings.protocol
-    floor = figure(findings.floors[split]) + protocol.floor_caveat()
-    return f"{findings.metric.upper()}: {protocol.describe(split)}. Real images score {floor}."
+def measurement(protocol: Protocol, split: str, floor: float, metric: str) -> str:
+    real = figure(floor) + protocol.floor_caveat()
+    return f"{metric.upper()}: {protocol.describe(split)}. Real images score {real}."
 
 
-def budget(findings: Findings) -> str:
-    settings = findings.protocol.settings
-    return f"{settings.train.steps:,} steps of {settings.train.batch} images, recipe {settings.recipe}"
+def measured(findings: Findings, split: str) -> str:
+    if isinstance(findings.protocol, OwnProtocol):
+        return f"Score: {findings.protocol.describe(split)}."
+    return measurement(findings.protocol, split, findings.floors[split], findings.metric)
+
+
+def plain(text: str) -> str:
+    """`text` as Markdown that shows it unchanged."""
+    return re.sub(r"[\\`*_\[\]<>&#~|$]", lambda match: f"&#{ord(match[0])};", text)
 
 
 def _mean(side: Side) -> str:

@@ -20,7 +20,8 @@ class Crash:
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        message, library = shorten(f"{type(error).__name__}: {error}", 300), type(error).__module__
+        notes = "".join(f" ({note})" for note in getattr(error, "__notes__", []))
+        message, library = shorten(f"{type(error).__name__}: {error}", 300) + notes, type(error).__module__
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             return cls(message, "disk")
         if any(sign in message for sign in GPU_MEMORY_SIGNS):

@@ -25,7 +25,6 @@ PRIVATE = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process a trial, for a warning that never comes here
     "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
-    "HF_HUB_OFFLINE": "1",  # workers get all they need through the object store
 }
 # Or glibc hands each step's activations back to the kernel, and a tenth of a CPU trial goes on page faults.
 KEEP_FREED_MEMORY = {

@@ -64,6 +64,19 @@ def preset_settings(preset: str) -> Settings:
     return Settings.model_validate(PRESETS[preset])
 
 
+def from_preset(preset: str, changes: Mapping[str, Any]) -> Settings:
+    settings = override(preset_settings(preset), changes)
+    if not settings.own.unet:
+        return settings
+    if settings.network.model_copy(update={"unshuffle": 1}) not in [
+        preset_settings(p).network for p in PRESETS
+    ]:
+        raise InputError("network.* settings describe our network, and --unet replaces it: edit its config.")
+    # A preset's optimiser is tuned to our small network, and would wreck trained weights.
+    rate = min(preset_settings(preset).train.lr, 1e-4 if settings.own.weights else 5e-4)
+    return override(preset_settings(preset), {"train.optimizer": "adam", "train.lr": rate} | flatten(changes))
+
+
 def override(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     """`settings` with `changes`, which may be nested or dotted."""
     values = settings.model_dump()

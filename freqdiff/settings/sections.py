@@ -1,13 +1,17 @@
 """The settings, by section. The defaults here are the `standard` preset's."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from freqdiff.data.bands import BandSettings
 from freqdiff.data.settings import DataSettings
 from freqdiff.metrics.weights import input_size
 from freqdiff.schema import Section
+from freqdiff.settings.own import OwnSettings
+from freqdiff.user_code import names_a_file
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -43,20 +47,44 @@ class TrainSettings(Section):
 class EvalSettings(Section):
     objective: Annotated[Literal["fid", "kid"], BeforeValidator(lambda name: str(name).lower())] = "fid"
     extractor: str = "inception"
+    decoder: str | None = None
     input_size: Count | None = None
     samples: int = Field(default=10_000, ge=8)
     references: int = Field(default=10_000, ge=8)
     sampler: Literal["ddpm", "ddim", "dpm_solver"] = "dpm_solver"
     steps: int = Field(default=20, ge=2, le=MOST_SAMPLER_STEPS)
 
+    @field_validator("extractor", "decoder")
+    @classmethod
+    def _as_absolute_path(cls, named: str | None) -> str | None:
+        return str(Path(str(named)).expanduser().absolute()) if names_a_file(named) else named
+
     @model_validator(mode="after")
     def _extractor_takes_the_size(self) -> Self:
-        input_size(self.extractor, self.input_size)
+        if not names_a_file(self.extractor):
+            input_size(self.extractor, self.input_size)
+        elif self.decoder:
+            raise ValueError("your own extractor sees the data itself: decode inside it, and drop decoder.")
         return self
 
     @property
+    def pretrained(self) -> str | None:
+        """The extractor of ours whose weights are needed."""
+        return None if names_a_file(self.extractor) else self.extractor
+
+    @property
+    def own_function(self) -> str | None:
+        return self.decoder if self.pretrained else self.extractor
+
+    @property
     def input_px(self) -> int:
-        return input_size(self.extractor, self.input_size)
+        return input_size(self.extractor, self.input_size) if self.pretrained else 0
+
+    def describe_features(self, pictures: bool = True) -> str:
+        if not self.pretrained:
+            return f"features from {Path(self.extractor).name}"
+        of = f" through {Path(self.decoder).name}" if self.decoder else " on each channel" * (not pictures)
+        return f"{self.extractor} at {self.input_px} px{of}"
 
     @property
     def confirmation_steps(self) -> int:
@@ -105,11 +133,13 @@ class RunSettings(Section):
 
 
 class Settings(Section):
-    recipe: Literal["ddpm"] = "ddpm"
+    recipe: Literal["ddpm", "spectral"] = "ddpm"
     seed: int = Field(default=0, ge=0)
     launcher: Literal["train", "inline"] = "train"
     data: DataSettings = Field(default_factory=DataSettings)
+    band: BandSettings = Field(default_factory=BandSettings)
     network: NetworkSettings = Field(default_factory=NetworkSettings)
+    own: OwnSettings = Field(default_factory=OwnSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     search: SearchSettings = Field(default_factory=SearchSettings)
@@ -124,6 +154,15 @@ class Settings(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _spectral_has_its_own_target(self) -> Self:
+        predicts = self.own.scheduler_config.get("prediction_type", "epsilon")
+        if self.recipe == "spectral" and (self.own.weights or predicts != "epsilon"):
+            raise ValueError(
+                "the spectral recipe starts at zero and has its own target: drop --weights, and v prediction."
+            )
+        return self
+
     @property
     def uses_train(self) -> bool:
         return self.launcher == "train" or self.run.workers > 1
@@ -131,5 +170,19 @@ class Settings(Section):
     def scored(self) -> dict[str, Any]:
         """The settings that move a score. The `data` section counts through the images it prepares."""
         values = self.model_dump(mode="json", include={"recipe", "network", "train", "eval"})
-        values["eval"]["input_size"] = self.eval.input_px
+        values["eval"] |= {"input_size": self.eval.input_px, "extractor": Path(self.eval.extractor).name}
+        # Settings that are unused are left out, so that adding one renames no stored search.
+        if decoder := values["eval"].pop("decoder"):
+            values["eval"]["decoder"] = Path(decoder).name
+        if self.band.corrupt or self.band.omit:
+            values["band"] = self.band.model_dump()
+        if own := self.own.model_dump(include={"unet", "scheduler"}, exclude_none=True):
+            values["own"] = own
+        if self.own.unet:
+            values["network"] = {"unshuffle": self.network.unshuffle}
         return values
+
+    def describe_training(self) -> str:
+        own = " and ".join(self.own.model_dump(exclude_none=True))
+        parts = f"recipe {self.recipe}", own and f"your own {own}", self.band.describe()
+        return ", ".join([f"{self.train.steps:,} steps of {self.train.batch} images", *filter(None, parts)])

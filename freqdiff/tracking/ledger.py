@@ -11,10 +11,11 @@ from filelock import FileLock, Timeout
 
 from freqdiff.errors import InputError
 from freqdiff.files import atomically, read_stamped, stamp, write_json
+from freqdiff.noise.operator import Operator
 from freqdiff.settings.presets import flatten
 from freqdiff.training.run import Report, Role, Run
 
-LEDGER_FORMAT, RUN_FORMAT = ("search", 1), ("run", 1)
+LEDGER_FORMAT, RUN_FORMAT = ("search", 1), ("run", 2)
 LEDGER_FILE = "search.json"
 
 
@@ -55,6 +56,9 @@ class Ledger:
 
     def of_role(self, role: Role) -> list[Run]:
         return sorted((run for run in self.runs.values() if run.role == role), key=lambda run: run.number)
+
+    def operators(self) -> dict[str, Operator]:
+        return {run.spec: run.operator for run in self.runs.values()}
 
     def samples(self, run: Run, step: int) -> Path:
         return self.folder / "samples" / f"{run.name}-step-{step}.png"

@@ -17,7 +17,7 @@ from freqdiff.settings.presets import flatten
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.relocation import BESIDE_TAG
 from freqdiff.tracking.store import VIEW, Store
-from freqdiff.training.protocol import Protocol
+from freqdiff.training.protocol import AnyProtocol
 from freqdiff.training.run import Run
 
 SEARCH_TAG, RUN_TAG = "freqdiff.search", "freqdiff.run"
@@ -28,6 +28,7 @@ RUNS_TABLE = json.dumps(
         "selectedColumns": [
             "metrics.`fid`",
             "metrics.`test_fid`",
+            "metrics.`score`",
             "tags.`verdict`",
             "tags.`candidate`",
             "params.`operator`",
@@ -38,11 +39,11 @@ TRAINING_CURVES = "loss", "worst_final_snr", "resumed_at_step"
 
 
 class Mirror:
-    def __init__(self, store: Store, ledger: Ledger, protocol: Protocol) -> None:
+    def __init__(self, store: Store, ledger: Ledger, protocol: AnyProtocol) -> None:
         self.ledger, self.protocol = ledger, protocol
         with store.lock():  # several first writers crash in the database's migration
             self.client = store.connect()
-            self.experiment_id = open_experiment(self.client, protocol.dataset.name, store)
+            self.experiment_id = open_experiment(self.client, protocol.subject, store)
         found = {run.data.tags[RUN_TAG]: run for run in runs_of(self.client, self.experiment_id, ledger)}
         self.ids = {name: run.info.run_id for name, run in found.items()}
         self.status = {name: run.info.status for name, run in found.items()}
@@ -116,8 +117,8 @@ class Mirror:
             if name == _metric_name(run, "fid") and (grid := self.ledger.samples(run, step)).exists():
                 with Image.open(grid) as picture:
                     self.client.log_image(run_id, picture, key="samples", step=step, synchronous=True)
-        if run.state == "complete":
-            self.log_files(run_id, {"samples.png": self.ledger.samples(run, run.step).read_bytes()})
+        if run.state == "complete" and (grid := self.ledger.samples(run, run.step)).exists():
+            self.log_files(run_id, {"samples.png": grid.read_bytes()})
         tags = {"state": run.state} | (
             {"error": run.error} if run.error or self.status[run.name] == "FAILED" else {}
         )
@@ -131,14 +132,15 @@ class Mirror:
             for name in self.client.get_run(run_id).data.metrics:
                 logged |= {(name, point.step) for point in self.client.get_metric_history(run_id, name)}
         else:
-            title = f"{run.role} {run.number}: {run.spec}"
-            run_id = self._create(run.name, title, {"mlflow.parentRunId": self.parent_id, "role": run.role})
-        params = {"operator": run.spec, "family": run.operator.family, **run.operator.parameters}
+            run_id = self._create(
+                run.name, run.title, {"mlflow.parentRunId": self.parent_id, "role": run.role}
+            )
+        params = run.operator.parameters | {"operator": run.spec, "family": run.operator.name}
         self.log(
             run_id, params=params | {"seed": run.seed}, tags={"scored": self.protocol.describe(run.split)}
         )
         with suppress(InputError):  # an operator with no weights at this size: its run fails and says why
-            plot = weights_png(run.spec, *self.protocol.dataset.train.shape[2:])
+            plot = weights_png(run.operator, self.protocol.size)
             self.log_files(run_id, {"weights.png": plot})
         self.points[run.name] = logged
 

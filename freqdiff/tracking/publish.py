@@ -1,30 +1,34 @@
 """Findings in MLflow: the parent run's report, and the best operators in the registry."""
 
 import json
-import re
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from freqdiff.files import digest
-from freqdiff.noise.forms import OPERATOR_FILE, parse_operator, write_operator
+from freqdiff.noise.forms import OPERATOR_FILE, write_operator
+from freqdiff.noise.operator import Operator
 from freqdiff.report import words
 from freqdiff.report.findings import WHITE, Findings
 from freqdiff.report.page import OVERVIEW_FILE, VERDICT_FILE, verdict_json
 from freqdiff.report.plots import weights_png
 from freqdiff.tracking.mirror import Mirror
-from freqdiff.tracking.registry import BEST, CANDIDATE, find_model
+from freqdiff.tracking.registry import BEST, CANDIDATE, download_operator, find_model
 from freqdiff.tracking.store import Store
+from freqdiff.training.run import spec_among
 
 PUBLISHED_TAG, ORIGIN_TAG = "freqdiff.published", "freqdiff.origin"
 DISPLACED_TAG, WHITE_VERSION = "freqdiff.displaced_version", "1"
+MOST_TAG_CHARACTERS = 8000  # MLflow's limit
 BASELINE_TEXT = "The baseline: `best` stays white noise until an operator beats it."
 
 
 @dataclass(frozen=True)
 class Standing:
     best: str
+    operator: Operator
     must_meet_best: bool = False  # the candidate beat white noise, but has not yet met this holder
 
 
@@ -49,6 +53,15 @@ def publish_report(mirror: Mirror, findings: Findings, report: Path) -> None:
     mirror.log(mirror.parent_id, points, tags=tags)
 
 
+def publish_folder(mirror: Mirror, folder: Path, markdown: str, figures: Sequence[str]) -> None:
+    """Put a folder's files on the parent run, and show `markdown` and those figures on its page."""
+    if mirror.parent_tags.get(PUBLISHED_TAG) != digest(markdown):
+        mirror.client.log_artifacts(mirror.parent_id, str(folder))
+        pictures = " ".join(_picture(mirror.parent_id, f"{stem}.png") for stem in figures)
+        note = f"{pictures}\n\n{markdown}"[:MOST_TAG_CHARACTERS]
+        mirror.log(mirror.parent_id, tags={"mlflow.note.content": note, PUBLISHED_TAG: digest(markdown)})
+
+
 class Registration:
     """Enters a search's candidate in its protocol's registered model."""
 
@@ -59,13 +72,14 @@ class Registration:
         self.mirror, self.client = mirror, mirror.client
         with self.store.lock():
             holder = self._holder()
-            findings, best = self.findings, holder.tags["operator"]
+            findings, standing = self.findings, self._standing(holder)
+            best = standing.best
             version = self._existing(self._origin(findings.candidate))
             if version and "settled" in version.tags:
-                return Standing(best)
+                return standing
             duel = findings.duel_with(best)
             if findings.verdict == "better" and duel is None and best != findings.candidate:
-                return Standing(best, must_meet_best=True)
+                return replace(standing, must_meet_best=True)
             version = version or self._create(findings.candidate)
             self.client.set_registered_model_alias(self.name, CANDIDATE, version.version)
             if findings.verdict == "better" and (duel is None or duel.verdict == "better"):
@@ -83,13 +97,17 @@ class Registration:
             self.client.set_registered_model_alias(self.name, BEST, holder.version)
             self._describe_model(holder)
             self.client.set_model_version_tag(self.name, version.version, "settled", "yes")
-            return Standing(holder.tags["operator"])
+            return self._standing(holder)
+
+    def _standing(self, holder: Any) -> Standing:
+        operator = download_operator(self.client, holder)
+        return Standing(spec_among(operator, None, self.findings.operators), operator)
 
     def _holder(self) -> Any:
         model = find_model(self.client, self.name)
         if model is None:
             model = self.client.create_registered_model(
-                self.name, {"dataset": self.findings.protocol.dataset.name}
+                self.name, {"dataset": self.findings.protocol.subject}
             )
         if BEST not in model.aliases:
             white = self._existing(self._origin(WHITE)) or self._create(WHITE)
@@ -108,10 +126,10 @@ class Registration:
         findings, run_id = self.findings, self.mirror.parent_id
         folder = f"operators/{self._origin(spec)}"
         with tempfile.TemporaryDirectory() as scratch:
-            write_operator(parse_operator(spec), Path(scratch, OPERATOR_FILE))
+            write_operator(findings.operators[spec], Path(scratch, OPERATOR_FILE))
             files = {OPERATOR_FILE: Path(scratch, OPERATOR_FILE).read_bytes()}
         files[VERDICT_FILE] = json.dumps(verdict_json(findings), indent=1).encode()
-        files["weights.png"] = weights_png(spec, *findings.protocol.dataset.train.shape[2:])
+        files["weights.png"] = weights_png(findings.operators[spec], findings.protocol.size)
         if spec in findings.samples:
             files["samples.png"] = findings.samples[spec].read_bytes()
         self.mirror.log_files(run_id, files, folder)
@@ -130,8 +148,8 @@ class Registration:
 
     def _describe_model(self, holder: Any) -> None:
         """The model's page shows the holder, so the answer is there without opening a version."""
-        data = _plain(self.findings.protocol.dataset.name)
-        heading = f"Best operator for {data} at {words.budget(self.findings)}:"
+        data = words.plain(self.findings.protocol.subject)
+        heading = f"Best operator for {data} at {self.findings.protocol.budget}:"
         self.client.update_registered_model(self.name, f"{heading} {holder.description}")
         self.client.set_registered_model_tag(self.name, BEST, holder.tags["operator"])
 
@@ -142,14 +160,9 @@ def _test_mean(findings: Findings, spec: str) -> float | None:
 
 
 def _verdict_text(findings: Findings) -> str:
-    measured = [words.measurement(findings, "test")] if findings.duels else []
+    measured = [words.measured(findings, "test")] if findings.duels else []
     return "\n\n".join(words.verdict_lines(findings) + measured)
 
 
 def _picture(run_id: str, path: str) -> str:
     return f"![{Path(path).stem}](get-artifact?run_uuid={run_id}&path={path})"
-
-
-def _plain(text: str) -> str:
-    """`text` as Markdown that shows it unchanged."""
-    return re.sub(r"[\\`*_\[\]<>&#~|$]", lambda match: f"&#{ord(match[0])};", text)

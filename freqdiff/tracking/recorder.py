@@ -12,7 +12,7 @@ from freqdiff.errors import FreqdiffError
 from freqdiff.progress import console
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.store import Store, load_mlflow
-from freqdiff.training.protocol import Protocol
+from freqdiff.training.protocol import AnyProtocol
 
 if TYPE_CHECKING:
     from freqdiff.tracking.mirror import Mirror
@@ -22,7 +22,7 @@ PAUSE_SECONDS = 3
 
 
 class Recorder:
-    def __init__(self, store: Store, ledger: Ledger, protocol: Protocol) -> None:
+    def __init__(self, store: Store, ledger: Ledger, protocol: AnyProtocol) -> None:
         load_mlflow()
         from freqdiff.tracking.mirror import Mirror
 

@@ -12,6 +12,7 @@ from freqdiff.noise.families import FAMILIES, White
 from freqdiff.noise.forms import OPERATOR_FILE, parse_operator, read_operator
 from freqdiff.noise.operator import Operator
 from freqdiff.tracking.store import Store
+from freqdiff.user_code import names_a_file
 
 AnyOperator = Operator | str | Path
 BEST, CANDIDATE = "best", "candidate"
@@ -43,7 +44,11 @@ def find_operator(given: AnyOperator, store: Store) -> Operator:
     if isinstance(given, str):
         if given.startswith("models:"):
             return _load_registered(given, store)
-        if given.partition(":")[0].strip() in FAMILIES or not _looks_like_a_path(given):
+        if (
+            given.partition(":")[0].strip() in FAMILIES
+            or names_a_file(given)
+            or not _looks_like_a_path(given)
+        ):
             return parse_operator(given)
     path = Path(given).expanduser()
     return read_operator(path / OPERATOR_FILE if path.is_dir() else path)
@@ -61,7 +66,7 @@ def _load_registered(uri: str, store: Store) -> Operator:
     from mlflow.exceptions import MlflowException
 
     try:
-        operator = _download(client, _find_version(client, **parts.groupdict()))
+        operator = download_operator(client, _find_version(client, **parts.groupdict()))
     except MlflowException as error:
         kind = InputError if error.error_code == "RESOURCE_DOES_NOT_EXIST" else FreqdiffError
         raise kind(f"cannot load {uri} from the tracking store: {shorten(error.message, 200)}") from None
@@ -81,7 +86,7 @@ def _find_version(client: Any, name: str, alias: str | None, version: str | None
     return client.get_model_version(name, str(version or model.aliases[alias]))
 
 
-def _download(client: Any, version: Any) -> Operator:
+def download_operator(client: Any, version: Any) -> Operator:
     folder = version.source.removeprefix(f"runs:/{version.run_id}/")
     with tempfile.TemporaryDirectory() as scratch:
         return read_operator(

@@ -11,16 +11,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from freqdiff.data.spectrum import Spectrum, to_pixels
+from freqdiff.data.spectrum import Spectrum
+from freqdiff.data.units import Units
 from freqdiff.diffusion.process import Process
 from freqdiff.errors import InputError
 from freqdiff.files import folder_atomically, read_stamped, stamp, write_json
 from freqdiff.noise.forms import OPERATOR_FILE, read_operator, write_operator
+from freqdiff.noise.operator import Operator
 from freqdiff.settings.sections import Settings
+from freqdiff.training.building import new_network, new_process
 from freqdiff.training.randomness import derive_seed
+from freqdiff.training.reading import Finish
 from freqdiff.training.run import Report
 
-FORMAT = "model", 1
+FORMAT = "model", 2
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 SPECTRUM_FILE = "spectrum.safetensors"
@@ -29,17 +33,6 @@ PIXELS_A_BATCH = {"cpu": 100 * 32 * 32, "cuda": 1000 * 32 * 32}
 
 class Diverged(ArithmeticError):
     """The loss or the samples are no longer finite."""
-
-
-def new_network(settings: Settings, channels: int, device: torch.device, seed: int = 0) -> nn.Module:
-    from freqdiff.diffusion.network import (
-        Denoiser,  # diffusers takes seconds to import; a driver never needs it
-    )
-
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, "weights"))
-        network = Denoiser(channels, **settings.network.model_dump())
-    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 @cache
@@ -56,13 +49,14 @@ class Model:
     network: nn.Module
     process: Process
     settings: Settings
+    units: Units | None = None  # of a saved model whose data is not pictures
 
     def batches(self, count: int, seed: int, steps: int, share: slice = slice(None)) -> Iterator[Tensor]:
-        """`count` uint8 images in all, on the network's device. `share` picks one worker's batches."""
+        """`count` signals in all, on the network's device. `share` picks one worker's batches."""
         device = next(self.network.parameters()).device
         shape = self.process.spectrum.mean.shape
-        timesteps = self.process.schedule.timesteps(steps)
-        size = max(1, PIXELS_A_BATCH[device.type] // shape[1:].numel())
+        diffusion, timesteps = self.process.on(device), self.process.schedule.timesteps(steps)
+        size = max(1, PIXELS_A_BATCH.get(device.type, PIXELS_A_BATCH["cpu"]) // shape[1:].numel())
 
         def predict(x: Tensor, t: Tensor) -> Tensor:
             with mixed_precision(device):
@@ -71,10 +65,16 @@ class Model:
         for start in range(0, count, size)[share]:
             generator = torch.Generator(device).manual_seed(derive_seed(seed, "samples", start))
             white = torch.randn(min(size, count - start), *shape, generator=generator, device=device)
-            images = self.process.reverse(predict, white, timesteps, self.settings.eval.sampler, generator)
-            if not images.isfinite().all():
+            signal = diffusion.reverse(predict, white, timesteps, self.settings.eval.sampler, generator)
+            if not signal.isfinite().all():
                 raise Diverged("the samples are not finite")
-            yield to_pixels(images)
+            yield signal
+
+    def images(self, signal: Tensor) -> Tensor:
+        """What users get, on the CPU: uint8 pictures, or values in their original units."""
+        band = self.settings.band
+        images = Finish(self.units is None, band.omitted, band.refill)(signal).cpu()
+        return torch.from_numpy(self.units.restore(images.numpy())) if self.units else images
 
     def weights(self) -> bytes:
         return save({name: value.contiguous() for name, value in self.network.state_dict().items()})
@@ -89,13 +89,27 @@ class Model:
         except (OSError, SafetensorError, RuntimeError, TypeError) as error:
             cause = str(error).splitlines()[0]
             raise InputError(f"the model in {folder} is damaged or incomplete: {cause}") from None
-        return cls(network.eval(), Process(read_operator(folder / OPERATOR_FILE), spectrum), settings)
+        return cls.of(network, read_operator(folder / OPERATOR_FILE), spectrum, settings, read_about(folder))
+
+    @classmethod
+    def of(
+        cls,
+        network: nn.Module,
+        operator: Operator,
+        spectrum: Spectrum,
+        settings: Settings,
+        about: dict[str, Any],
+    ) -> Self:
+        units = Units.from_json(about["units"]) if about.get("units") else None
+        return cls(network.eval(), new_process(settings, operator, spectrum, units is None), settings, units)
 
 
-def save_model(folder: Path, ending: Report, spectrum: Spectrum, about: dict[str, Any]) -> None:
+def save_model(
+    folder: Path, ending: Report, operator: Operator, spectrum: Spectrum, about: dict[str, Any]
+) -> None:
     """The folder appears whole or not at all. If it is there already, it must be empty."""
     with folder_atomically(folder) as draft:
-        write_operator(ending.run.operator, draft / OPERATOR_FILE)
+        write_operator(operator, draft / OPERATOR_FILE)
         write_json(draft / MODEL_FILE, stamp(*FORMAT, about))
         files = {
             WEIGHTS_FILE: ending.weights,

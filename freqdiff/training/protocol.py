@@ -1,12 +1,17 @@
 """A protocol: everything but the operator that affects a score."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from freqdiff.data.dataset import Dataset
+from freqdiff.data.spectrum import Spectrum
+from freqdiff.data.treatment import kept_frequencies
 from freqdiff.files import digest
+from freqdiff.noise.operator import Operator, Size
 from freqdiff.settings.sections import Settings
+from freqdiff.training.objective import SCORE
 
 
 @dataclass(frozen=True)
@@ -14,28 +19,65 @@ class Protocol:
     dataset: Dataset
     settings: Settings
     device: str  # a GPU trains in bf16, a CPU in float32
+    files: Mapping[str, str] = field(default_factory=dict)  # fingerprints of those that settings name
 
     def as_json(self) -> dict[str, Any]:
         shape = list(self.dataset.train.shape[1:])
         data = {"name": self.dataset.name, "fingerprint": self.dataset.fingerprint, "shape": shape}
-        return {"data": data, "device": self.device, **self.settings.scored()}
+        files = {"files": dict(self.files)} if self.files else {}
+        return {"data": data, "device": self.device, **self.settings.scored(), **files}
+
+    @property
+    def images(self) -> Self:
+        return self
+
+    @property
+    def subject(self) -> str:
+        return self.dataset.name
+
+    @property
+    def metric(self) -> str:
+        return self.settings.eval.objective
+
+    @property
+    def size(self) -> Size:
+        return self.dataset.train.shape[2], self.dataset.train.shape[3]
 
     @property
     def name(self) -> str:
         """Names the registered model, as in `mnist-5k-32px-ddpm-400steps-1f3a9c2e`."""
-        height, width = self.dataset.train.shape[2:]
+        height, width = self.size
         size = f"{height}px" if height == width else f"{height}x{width}px"
         budget = f"{self.settings.recipe}-{self.settings.train.steps}steps"
-        return f"{slug(self.dataset.name)}-{size}-{budget}-{digest(self.as_json())[:8]}"
+        return f"{slug(self.subject)}-{size}-{budget}-{digest(self.as_json())[:8]}"
+
+    @property
+    def budget(self) -> str:
+        return self.settings.describe_training()
+
+    def spectrum(self) -> Spectrum:
+        return Spectrum.of(self.dataset, self.settings.band)
+
+    def fitted(self, operator: Operator) -> Operator:
+        """`operator` for these images, or an error if no model could train with it."""
+        operator = operator.fixed_at(self.size, self.spectrum().power)
+        operator.trainable(*self.size, kept_frequencies(self.settings.band.omitted, *self.size))
+        return operator
 
     def describe(self, split: str) -> str:
         """What a figure on this split must carry. Figures that differ in it are never ranked together."""
         scoring = self.settings.eval
+        drawn = f"{scoring.samples:,} samples ({scoring.sampler}, {self.sampler_steps(split)} steps)"
+        return self.describe_images(split, drawn)
+
+    def describe_images(self, split: str, images: str) -> str:
+        scoring, band = self.settings.eval, self.settings.band
         references = min(scoring.references, len(getattr(self.dataset, split)))
-        return (
-            f"{scoring.extractor} at {scoring.input_px} px, {scoring.samples:,} samples "
-            f"({scoring.sampler}, {self.sampler_steps(split)} steps) against {references:,} {split} images"
-        )
+        caveat = ", which are not corrupted" * bool(band.corrupt)
+        if omitted := band.on_references.omit:
+            caveat = f", both sides without the band {omitted}, since there are no clean images"
+        features = scoring.describe_features(pictures=self.dataset.units is None)
+        return f"{features}, {images} against {references:,} {split} images{caveat}"
 
     def floor_caveat(self, samples: int | None = None) -> str:
         """Fewer images score worse, so a floor from too few is too high."""
@@ -45,6 +87,45 @@ class Protocol:
 
     def sampler_steps(self, split: str) -> int:
         return self.settings.eval.confirmation_steps if split == "test" else self.settings.eval.steps
+
+
+@dataclass(frozen=True)
+class OwnProtocol:
+    """That of a user's own objective, of which only the code is known, and perhaps the images."""
+
+    function: str
+    fingerprint: str
+    settings: Settings
+    images: Protocol | None
+    metric = SCORE
+
+    def as_json(self) -> dict[str, Any]:
+        data = self.images.as_json()["data"] if self.images else {"name": self.subject}
+        size = self.size and list(self.size)
+        return {"data": data, "size": size, "objective": {"name": self.function, "code": self.fingerprint}}
+
+    @property
+    def subject(self) -> str:
+        return self.images.subject if self.images else self.function
+
+    @property
+    def size(self) -> Size | None:
+        return self.images.size if self.images else self.settings.data.size
+
+    @property
+    def name(self) -> str:
+        names = dict.fromkeys([self.subject, self.function])
+        return f"{slug('-'.join(names))}-{digest(self.as_json())[:8]}"
+
+    @property
+    def budget(self) -> str:
+        return f"your objective {self.function}"
+
+    def describe(self, split: str) -> str:
+        return f"the last that {self.function} gave{', on a fresh seed' * (split == 'test')}; lower is better"
+
+
+AnyProtocol = Protocol | OwnProtocol
 
 
 def slug(name: str) -> str:

@@ -1,6 +1,9 @@
 """A run: one operator trained on one seed, with all that is known of it so far."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -14,7 +17,7 @@ State = Literal["running", "complete", "diverged", "failed"]
 class Run:
     name: str
     role: Role
-    group: str  # the space that proposed it
+    group: str  # the space that proposed it, or an experiment's condition
     number: int  # counts the runs of its role, or a confirmed operator's seeds
     spec: str  # the operator, as `--operator` takes it
     seed: int
@@ -23,12 +26,16 @@ class Run:
     seconds: float = 0.0
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     error: str = ""
+    saved: str = field(default="", repr=False)  # the operator's JSON, where `spec` cannot hold its table
 
     @property
     def operator(self) -> "Operator":
-        from freqdiff.noise.forms import parse_operator  # processes that only pass runs on need no torch
+        return _operator(self.spec, self.saved)
 
-        return parse_operator(self.spec)
+    @property
+    def title(self) -> str:
+        condition = f", {self.group}" * (self.role == "confirm" and bool(self.group))
+        return f"{self.role} {self.number}: {self.spec}{condition}"
 
     @property
     def split(self) -> str:
@@ -52,3 +59,26 @@ class Report:
     run: Run
     samples_png: bytes | None = None
     weights: bytes | None = None  # as safetensors, at the end of a run that trains a final model
+
+
+def saved_form(operator: "Operator") -> str:
+    from freqdiff.noise.forms import operator_json
+
+    return json.dumps(operator_json(operator)) if operator.table else ""
+
+
+def spec_among(operator: "Operator", size: tuple[int, int] | None, named: Mapping[str, "Operator"]) -> str:
+    """Its text, marked if that already names another table, such as an earlier edit of one function."""
+    spec = operator.text_at(size)
+    return (
+        f"{spec} #{operator.table.fingerprint}"
+        if operator.table and named.get(spec, operator) != operator
+        else spec
+    )
+
+
+@lru_cache(maxsize=64)
+def _operator(spec: str, saved: str) -> "Operator":
+    from freqdiff.noise import forms  # processes that only pass runs on need no torch
+
+    return forms.operator_from_json(json.loads(saved)) if saved else forms.parse_operator(spec)

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from freqdiff.data.spectrum import to_signal
-from freqdiff.diffusion import ddpm
+from freqdiff.data.treatment import Treatment
 from freqdiff.diffusion.process import Process
-from freqdiff.noise.grid import filtered, half_plane
 from freqdiff.settings.sections import Settings, TrainSettings
-from freqdiff.training.model import Model, mixed_precision, new_network
+from freqdiff.training.building import Weights, new_network
+from freqdiff.training.model import Model, mixed_precision
 from freqdiff.training.muon import Muon
 from freqdiff.training.randomness import derive_seed
 from freqdiff.training.team import Team
@@ -24,47 +23,61 @@ from freqdiff.training.team import Team
 MUON_RATE_OVER_ADAMS = 3
 
 
-class Objective(nn.Module):
-    """The loss as a module, so that DDP wraps the compiled function and not the other way round."""
+def ask(network: nn.Module, x: Tensor, t: Tensor) -> Tensor:
+    return network(x, t)
 
-    def __init__(self, network: nn.Module, loss: Callable[..., Tensor]) -> None:
+
+class Learner(nn.Module):
+    """A call of the network as a module, so that DDP wraps the compiled call and not the other way round."""
+
+    def __init__(self, network: nn.Module, call: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.network, self.loss = network, loss
+        self.network, self.call = network, call
 
-    def forward(self, *batch: Tensor) -> Tensor:
-        return self.loss(self.network, *batch)
+    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+        with mixed_precision(x.device):
+            return self.call(self.network, x, t)
 
 
 class Trainer:
     """Nothing in `step` reads a value back from the device, so a GPU never waits for Python."""
 
     def __init__(
-        self, images: np.ndarray, process: Process, settings: Settings, seed: int, device: torch.device
+        self,
+        images: np.ndarray,
+        process: Process,
+        settings: Settings,
+        seed: int,
+        device: torch.device,
+        start: Weights | None = None,
     ) -> None:
         self.steps_done = 0
         self.team = Team.of(settings.run.workers)
         self.settings, self.seed, self.device = settings.train, seed, device
         self.images = _resident(images, device)
-        self.amplitudes = half_plane(process.weights()).to(device, torch.float32)
-        self.alpha_bar = process.schedule.alpha_bar.to(device, torch.float32)
+        self.treatment = Treatment.of(settings.band, images.shape[2:], device)
+        self.diffusion = process.on(device)
+        self.timesteps = process.recipe.timesteps(process.schedule).to(device)
         self.generator = torch.Generator(device)
 
-        self.network = new_network(settings, images.shape[1], device, seed)
+        self.network = new_network(settings, images.shape[1], device, seed, start)
+        self.has_dropout = any(isinstance(m, nn.Dropout) and m.p for m in self.network.modules())
         self.average = Model(copy.deepcopy(self.network).requires_grad_(False).eval(), process, settings)
         self.weights = list(self.network.parameters())
         self.averaged_weights = list(self.average.network.parameters())
         self.optimizers = _optimizers(self.weights, self.settings)
-        loss = _compiled_loss() if device.type == "cuda" and settings.run.compile else ddpm.loss
-        self.objective: nn.Module = Objective(self.network, loss)
+        # Operator and recipe act outside the compiled part, so all operators share one compilation.
+        call = _compiled_ask() if device.type == "cuda" and settings.run.compile else ask
+        self.learner: nn.Module = Learner(self.network, call)
         if self.team.size > 1:
-            self.objective = DistributedDataParallel(self.objective)
+            self.learner = DistributedDataParallel(self.learner)
 
     def step(self) -> Tensor:
-        """Train on one batch and return its loss, which the next step may overwrite."""
-        images, noise, t = self._draw_batch()
+        """Train on one batch and return its loss."""
+        if self.has_dropout:  # which takes no generator
+            torch.manual_seed(derive_seed(self.seed, "dropout", self.steps_done, self.team.rank))
         torch.compiler.cudagraph_mark_step_begin()
-        with mixed_precision(self.device):
-            loss = self.objective(images, noise, t, self.alpha_bar)
+        loss = self.diffusion.loss(self.learner, *self._draw_batch())
         loss.backward()
         nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
         for optimizer in self.optimizers:
@@ -80,17 +93,16 @@ class Trainer:
         return loss.detach()
 
     def _draw_batch(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The operator acts here, as a tensor, so all operators share one compiled loss."""
         generator = self.generator.manual_seed(derive_seed(self.seed, "step", self.steps_done))
-        batch, timesteps, device = self.settings.batch, len(self.alpha_bar), self.device
+        batch, choices, device = self.settings.batch, len(self.timesteps), self.device
         chosen = torch.randint(len(self.images), (batch,), generator=generator, device=device)
-        images = to_signal(self.images[chosen])
-        noise = filtered(torch.randn(images.shape, generator=generator, device=device), self.amplitudes)
-        # t is uniform, but one from each slice of the schedule, which steadies a small batch's gradient.
-        offsets = torch.randint(timesteps, (batch,), generator=generator, device=device)
-        t = (torch.arange(batch, device=device) * timesteps + offsets) // batch
+        white = torch.randn(batch, *self.images.shape[1:], generator=generator, device=device)
+        # One t from each equal slice of its distribution, which steadies a small batch's gradient.
+        offsets = torch.randint(choices, (batch,), generator=generator, device=device)
+        t = self.timesteps[(torch.arange(batch, device=device) * choices + offsets) // batch]
         # Every worker draws the whole batch and keeps its share, so their number changes no draw.
-        return images[self.team.share], noise[self.team.share], t[self.team.share]
+        chosen, white, t = (values[self.team.share] for values in (chosen, white, t))
+        return self.treatment(self.images[chosen], chosen), white, t
 
     def state(self) -> dict[str, Tensor]:
         tensors = {"steps_done": torch.tensor(self.steps_done)}
@@ -136,15 +148,15 @@ def _optimizers(weights: list[nn.Parameter], settings: TrainSettings) -> list[to
 
 
 def _resident(images: np.ndarray, device: torch.device) -> Tensor:
-    """uint8 on the device. On a CPU this is the node's one shared copy, which we only read."""
+    """As stored, on the device. On a CPU this is the node's one shared copy, which we only read."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(images).to(device)
 
 
 @cache
-def _compiled_loss() -> Callable[..., Tensor]:
+def _compiled_ask() -> Callable[..., Tensor]:
     """Forward and backward as CUDA graphs. Inductor's disk cache shares the compilation between trials."""
     torch.backends.cudnn.benchmark = True
     torch._dynamo.config.optimize_ddp = False  # which would cut the graph at every gradient bucket
-    return torch.compile(ddpm.loss, mode="reduce-overhead", fullgraph=True, dynamic=False)
+    return torch.compile(ask, mode="reduce-overhead", fullgraph=True, dynamic=False)

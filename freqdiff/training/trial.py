@@ -4,7 +4,7 @@ import gc
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
@@ -13,13 +13,14 @@ import torch
 from safetensors.torch import load, save
 
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.diffusion.process import Process
 from freqdiff.files import stamp
-from freqdiff.metrics.scorer import NonFiniteFeatures, Scorer
+from freqdiff.metrics.scorer import NonFiniteFeatures
 from freqdiff.settings.sections import Settings
+from freqdiff.training.building import Weights, new_process
 from freqdiff.training.checkpoints import Checkpoints
-from freqdiff.training.grid import grid_png
+from freqdiff.training.grid import GRID_IMAGES, grid_png
 from freqdiff.training.model import Diverged
+from freqdiff.training.reading import Finish, Reading
 from freqdiff.training.run import Report, Run
 from freqdiff.training.trainer import Trainer
 
@@ -34,8 +35,10 @@ class Task:
 
     images: np.ndarray
     spectrum: Spectrum
-    scorer: Scorer
+    readings: Mapping[str, Reading]  # by the prefix of their curves' names, which is empty for the main one
+    shown: Finish
     settings: Settings
+    start: Weights | None
     sampler_steps: int
     evaluations: int
     device: str
@@ -61,8 +64,10 @@ class Trial:
     def __init__(self, task: Task, run: Run) -> None:
         self.task = task
         self.run = replace(run, state="running", step=0, seconds=0.0, curves={}, error="")
-        self.process = Process(run.operator, task.spectrum)
-        self.trainer = Trainer(task.images, self.process, task.settings, run.seed, torch.device(task.device))
+        self.process = new_process(task.settings, run.operator, task.spectrum, task.shown.pictures)
+        self.trainer = Trainer(
+            task.images, self.process, task.settings, run.seed, torch.device(task.device), task.start
+        )
         self.team = self.trainer.team
         self.clock = self.saved_at = time.monotonic()
         # The first worker's checkpoint goes to all, since they may share no disk.
@@ -106,19 +111,29 @@ class Trial:
         if None in shares:
             raise Diverged("the samples are not finite")
         batches = [batch for turn in zip_longest(*shares) for batch in turn if batch]  # type: ignore[arg-type]
-        samples, features = (torch.cat(parts).to(self.trainer.device) for parts in zip(*batches, strict=True))
-        snr = self.process.schedule.worst_final_snr(self.task.spectrum.power, self.process.weights())
-        self._record(self.task.scorer.score(samples, features) | {"worst_final_snr": snr})
-        return grid_png(samples)
+        values = {"worst_final_snr": self.process.worst_final_snr()}
+        for prefix, reading in self.task.readings.items():
+            columns = zip(*(described[prefix] for _, described in batches), strict=True)
+            images, features = (torch.cat(column).to(self.trainer.device) for column in columns)
+            values |= {prefix + name: value for name, value in reading.scorer.score(images, features).items()}
+        self._record(values)
+        first = torch.cat([signal for signal, _ in batches[:GRID_IMAGES]])[:GRID_IMAGES]
+        return grid_png(self.task.shown(first), self.task.shown.pictures)
 
-    def _sample_own_share(self) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
-        """(Images, features) batches, or None: raising here would leave the other workers waiting."""
+    def _sample_own_share(self) -> list[tuple[torch.Tensor, dict[str, tuple[torch.Tensor, ...]]]] | None:
+        """Each batch's first signals and its readings, or None: raising would leave the others waiting."""
         task = self.task
         drawn = self.trainer.average.batches(
             task.settings.eval.samples, self.run.seed, task.sampler_steps, self.team.share
         )
         try:
-            return [(batch.cpu(), task.scorer.network.features(batch, batch.device).cpu()) for batch in drawn]
+            return [
+                (
+                    signal[:GRID_IMAGES].to("cpu", copy=True),
+                    {prefix: reading.describe(signal) for prefix, reading in task.readings.items()},
+                )
+                for signal in drawn
+            ]
         except Diverged:
             return None
 

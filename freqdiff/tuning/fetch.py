@@ -16,7 +16,7 @@ class Fetch:
         if self.to.exists() and not self.to.is_dir():
             raise InputError(f"--to {to} is a file: give a folder.")
         settings = override(preset_settings(preset), changes)
-        self.extractor = settings.eval.extractor
+        self.extractor = settings.eval.pretrained or "inception"
         self.sources = [find_source(dataset, settings.data, self.to) for dataset in datasets]
 
     def plan(self) -> dict[str, str]:

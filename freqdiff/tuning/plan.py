@@ -11,29 +11,32 @@ from freqdiff.tuning.space import Space
 Plan = dict[str, str]
 
 
-def plan(request: Request, launcher: str = "", **work: str) -> Plan:
+def plan(request: Request, launcher: str = "", ours: bool = True, **work: str) -> Plan:
+    """`ours` says whether freqdiff itself trains and scores."""
     settings, scoring = request.settings, request.settings.eval
-    training = f"{settings.train.steps:,} steps of {settings.train.batch} images, recipe {settings.recipe}"
-    extractor = f"{scoring.extractor} at {scoring.input_px} px"
+    trial = {
+        "training": f"preset {request.preset}: {settings.describe_training()}",
+        "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {scoring.describe_features()}",
+    }
     return {
-        "data": request.source.name,
+        **({"data": request.source.name} if request.source else {}),
         "runs on": f"{request.placement}{launcher}",
         **work,
-        "training": f"preset {request.preset}: {training}",
-        "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {extractor}",
-        "downloads": "\n".join(map(str, request.downloads())) or "none",
+        **(trial if ours else {}),
+        "downloads": "\n".join(map(str, request.downloads(scores=ours))) or "none",
         "record": "the MLflow server in MLFLOW_TRACKING_URI"
         if request.store.is_server
         else request.store.uri,
     }
 
 
-def search_plan(request: Request, spaces: Sequence[Space]) -> Plan:
+def search_plan(request: Request, spaces: Sequence[Space], objective: str | None = None) -> Plan:
     trials = f"{request.settings.search.trials}: white noise, then " + "\n".join(map(str, spaces))
-    confirm = _confirmation(request, "one candidate and white noise", 1)
+    confirm = _confirmation(request, "one candidate and white noise", 1, ours=not objective)
     if request.settings.confirm.seeds and (count := request.settings.confirm.control_trials):
         confirm += f"\ncontrols: white with gain tuned, and with dc_gain tuned, in {count} trials each"
-    return plan(request, _launcher(request), trials=trials, confirm=confirm)
+    own = {"objective": f"{objective}(operator, seed), of which lower is better"} if objective else {}
+    return plan(request, _launcher(request), not objective, **own, trials=trials, confirm=confirm)
 
 
 def comparison_plan(request: Request, challengers: Sequence[str], baseline: str) -> Plan:
@@ -51,9 +54,11 @@ def _launcher(request: Request) -> str:
     return ", under Ray Train" if request.settings.uses_train else ", in reused Ray Tune actors"
 
 
-def _confirmation(request: Request, who: str, challengers: int) -> str:
+def _confirmation(request: Request, who: str, challengers: int, ours: bool = True) -> str:
     if not (seeds := request.settings.confirm.seeds):
         return "skipped (confirm.seeds is 0), so nothing can be called better"
+    if not ours:
+        return f"{who}, {seeds} fresh seeds each"
     smallest = detectable_difference(TYPICAL_SEED_SPREAD, seeds, error_at_look(1) / challengers)
     return (
         f"{who}, {seeds} fresh seeds each, on the test split\n"

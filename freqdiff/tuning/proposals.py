@@ -31,7 +31,7 @@ def propose(space: Space, runs: Sequence[Run], metric: str, seed: int) -> Operat
     """Evenly spread points until there is enough to model, then Optuna's Gaussian process."""
     known = observations(runs, metric)
     if len(known) < len(space.searched) + 2:
-        return space.at(_spread_point(len(space.searched), len(runs), seed))
+        return space.at(spread_point(len(space.searched), len(runs), seed))
     return _ask_optuna(space, known, [run for run in runs if run.state == "running"], seed + len(runs))
 
 
@@ -49,7 +49,7 @@ def next_space(spaces: Sequence[Space], runs: Sequence[Run], metric: str, budget
     return min(hopeful, key=lambda space: min(scores[space.name]) - doubt / len(tried[space.name]) ** 0.5)
 
 
-def _spread_point(dimensions: int, index: int, seed: int) -> np.ndarray:
+def spread_point(dimensions: int, index: int, seed: int) -> np.ndarray:
     """Roberts' additive sequence, which is even at every length, from a seeded start."""
     root = 2.0
     for _ in range(40):

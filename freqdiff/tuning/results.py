@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from freqdiff.metrics.duel import Duel
 from freqdiff.metrics.statistics import Verdict
-from freqdiff.noise.forms import parse_operator
 from freqdiff.noise.operator import Operator
 from freqdiff.report.findings import Findings
 from freqdiff.training.run import Run, State
@@ -19,10 +18,12 @@ class TrialResult:
     operator: Operator
     fid: float | None
     kid: float | None
+    score: float | None  # what the search minimised
 
     @classmethod
-    def of(cls, run: Run) -> Self:
-        return cls(run.number, run.state, run.operator, run.score("fid"), run.score("kid"))
+    def of(cls, run: Run, findings: Findings) -> Self:
+        scores = (run.score(name) if name in run.curves else None for name in ("fid", "kid", findings.metric))
+        return cls(run.number, run.state, findings.operators[run.spec], *scores)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class SearchResult(Comparison):
     @property
     def operator(self) -> Operator:
         """The candidate, which `verdict` is about."""
-        return parse_operator(self.findings.candidate)
+        return self.findings.operators[self.findings.candidate]
 
     @property
     def verdict(self) -> Verdict:
@@ -62,7 +63,7 @@ class SearchResult(Comparison):
 
     @property
     def trials(self) -> list[TrialResult]:
-        return [TrialResult.of(run) for run in self.findings.trials]
+        return [TrialResult.of(run, self.findings) for run in self.findings.trials]
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -1,34 +1,48 @@
-"""The two jobs that end in a verdict: a search, and a comparison."""
+"""A search: trials, one candidate, its confirmation, and the registry."""
 
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
+from freqdiff.data.treatment import kept_frequencies
 from freqdiff.errors import InputError
-from freqdiff.noise.forms import parse_operator
+from freqdiff.noise.families import DataMatched
+from freqdiff.noise.operator import Operator
+from freqdiff.noise.own import Weighting
 from freqdiff.report.findings import WHITE, Axis, Findings
 from freqdiff.settings.presets import override
-from freqdiff.tracking.registry import AnyOperator, find_operator, model_uri
+from freqdiff.tracking.registry import model_uri
+from freqdiff.training.objective import Objective, objective_name
+from freqdiff.training.protocol import AnyProtocol, slug
 from freqdiff.tuning.confirmation import HOLDER_TITLE, WHITE_TITLE, confirm, look_at
-from freqdiff.tuning.plan import Plan, comparison_plan, search_plan
-from freqdiff.tuning.repeat import comparison_files, search_files
+from freqdiff.tuning.objective import PreparedObjective, settings_for_objective
+from freqdiff.tuning.plan import Plan, search_plan
+from freqdiff.tuning.repeat import search_files
 from freqdiff.tuning.request import Location, Options, Request, typed_changes
-from freqdiff.tuning.results import Comparison, SearchResult
+from freqdiff.tuning.results import SearchResult
 from freqdiff.tuning.session import Session
-from freqdiff.tuning.space import AUTO, Range, find_spaces
+from freqdiff.tuning.space import AUTO, Range, Space, find_spaces
 from freqdiff.tuning.study import CANDIDATE, Study
 
 
 class Search:
     def __init__(
         self,
-        dataset: Location,
+        dataset: Location | None,
         family: str | None,
         space: Location | None,
         trials: int | None,
         options: Options,
+        objective: Objective | None = None,
     ) -> None:
-        self.spaces = find_spaces(family, space)
-        self.request = Request.check(dataset, options, flags={"search.trials": trials})
+        self.spaces, self.objective = find_spaces(family, space), objective
+        flags: dict[str, Any] = {"search.trials": trials}
+        if objective is not None:
+            flags |= settings_for_objective(objective, options)
+            if dataset is None and family in (None, AUTO) and space is None:
+                self.spaces = [space for space in self.spaces if space.family != DataMatched.family]
+        elif dataset is None:
+            raise InputError("a search needs a dataset, or your own training code as objective=.")
+        self.request = Request.check(dataset, options, flags)
         if len(self.spaces) > 1 and trials is None and "search.trials" not in typed_changes(options):
             # One family's budget would leave each too few trials to model.
             doubled = {"search.trials": 2 * self.request.settings.search.trials}
@@ -37,26 +51,43 @@ class Search:
             raise InputError(f"white noise and {count} families need --trials {count + 1} or more.")
 
     def plan(self) -> Plan:
-        return search_plan(self.request, self.spaces)
+        return search_plan(self.request, self.spaces, self.objective and objective_name(self.objective))
 
     def run(self) -> SearchResult:
-        request, prepared = self.request, self.request.prepare()
-        for space in self.spaces:
-            space.check_trainable(*prepared.size)
-        label = self.spaces[0].family if len(self.spaces) == 1 else AUTO
-        question = {space.family: space.as_json() for space in self.spaces}
+        request = self.request
+        prepared = PreparedObjective(request, self.objective) if self.objective else request.prepare()
+        protocol, spaces = prepared.protocol, self._spaces_for(prepared.protocol)
+        label = slug(spaces[0].family) if len(spaces) == 1 else AUTO
+        question = {space.family: space.identity() for space in spaces}
         with Session.open(request, prepared, label, space=question) as session:
-            study = Study(session.ledger, self.spaces, request.settings)
+            study = Study(session.ledger, spaces, request.settings, protocol.metric)
             if count := study.remaining():
                 session.execute("validation", study.runs(), count)
             findings, best = self._confirm_and_register(session, study.choices())
             seeds = findings.duels[0].seeds if findings.duels else 0
-            repeat = search_files(request, self.spaces, len(findings.trials), seeds)
+            repeat = search_files(request, spaces, len(findings.trials), seeds, bool(self.objective))
             report = session.publish(findings, repeat)
-        uri = model_uri(prepared.protocol.name)
-        return SearchResult(findings, request.store.uri, report, uri, parse_operator(best) if best else None)
+        return SearchResult(findings, request.store.uri, report, model_uri(protocol.name), best)
 
-    def _confirm_and_register(self, session: Session, choices: dict[str, str]) -> tuple[Findings, str | None]:
+    def _spaces_for(self, protocol: AnyProtocol) -> list[Space]:
+        power = protocol.images.spectrum().power if protocol.images else None
+        spaces = [space.on(protocol.size, power) for space in self.spaces]
+        for space in spaces:
+            if space.family == DataMatched.family and power is None:
+                raise InputError(
+                    "data_matched follows the images' spectrum: give dataset= beside objective=."
+                )
+            if isinstance(space.kind, Weighting) and not protocol.size:
+                raise InputError(
+                    f"{space.family} is evaluated at the images' size: give a dataset, or set data.size."
+                )
+            if size := protocol.size:
+                space.check_trainable(*size, kept_frequencies(protocol.settings.band.omitted, *size))
+        return spaces
+
+    def _confirm_and_register(
+        self, session: Session, choices: dict[str, str]
+    ) -> tuple[Findings, Operator | None]:
         from freqdiff.tracking.publish import Registration
 
         ledger, seeds, candidate = session.ledger, self.request.settings.confirm.seeds, choices[CANDIDATE]
@@ -66,16 +97,19 @@ class Search:
         findings = self._unconfirmed(session, candidate)
         while True:
             if look:
-                holder = {HOLDER_TITLE: look.holder} if look.holder else {}
-                duels = confirm(ledger, look, rivals | holder, findings.metric, session.execute)
-                floors = session.floors("validation", "test")
+                # A holder that was entered and never run is asked for again, since only a run stores it.
+                operators = findings.operators
+                holder = {HOLDER_TITLE: look.holder} if look.holder and look.holder in operators else {}
+                duels = confirm(ledger, look, rivals | holder, findings.metric, session.execute, operators)
+                floors = session.prepared.floors(["validation", "test"])
                 findings = replace(
                     findings, duels=duels, floors=floors, samples=session.samples([candidate, WHITE])
                 )
             standing = session.recorder.when_caught_up(Registration(findings, self.request.store).settle)
             if not (look and standing and standing.must_meet_best):
-                return findings, standing.best if standing else None
+                return findings, standing.operator if standing else None
             look.holder = standing.best
+            findings = replace(findings, operators=session.operators({standing.best: standing.operator}))
             ledger.save()
 
     def _unconfirmed(self, session: Session, candidate: str) -> Findings:
@@ -87,47 +121,11 @@ class Search:
         return Findings(
             name=session.ledger.folder.name,
             protocol=session.prepared.protocol,
+            operators=session.operators(),
             duels=[],
             samples=session.samples([candidate, WHITE]),
-            floors=session.floors("validation"),
+            floors=session.prepared.floors(["validation"]),
             candidate=candidate,
             trials=session.ledger.of_role("trial"),
             axes=axes,
         )
-
-
-class Compare:
-    """The baseline is white noise if that is among the operators or only one is given, else the first."""
-
-    def __init__(
-        self, dataset: Location, operators: Sequence[AnyOperator], seeds: int | None, options: Options
-    ) -> None:
-        self.request = request = Request.check(dataset, options, flags={"confirm.seeds": seeds})
-        found = [find_operator(operator, request.store) for operator in operators]
-        specs = list(dict.fromkeys(WHITE if operator.is_white else str(operator) for operator in found))
-        self.baseline = WHITE if WHITE in specs or len(specs) < 2 else specs[0]
-        self.challengers = sorted(spec for spec in specs if spec != self.baseline)
-        if not self.challengers:
-            raise InputError("there is nothing to compare: give an --operator other than white.")
-        if not request.settings.confirm.seeds:
-            raise InputError("a comparison needs --seeds 2 or more.")
-
-    def plan(self) -> Plan:
-        return comparison_plan(self.request, self.challengers, self.baseline)
-
-    def run(self) -> Comparison:
-        prepared, settings = self.request.prepare(), self.request.settings
-        specs = [*self.challengers, self.baseline]
-        for spec in specs:
-            parse_operator(spec).trainable_weights(*prepared.size)
-        question = {"challengers": self.challengers, "baseline": self.baseline}
-        with Session.open(self.request, prepared, "compare", **question) as session:
-            look = look_at(session.ledger, self.challengers, settings.confirm.seeds)
-            rival = {WHITE_TITLE if self.baseline == WHITE else self.baseline: self.baseline}
-            duels = confirm(session.ledger, look, rival, settings.eval.objective, session.execute)
-            name = session.ledger.folder.name
-            findings = Findings(
-                name, prepared.protocol, duels, session.samples(specs), session.floors("test")
-            )
-            repeat = comparison_files(self.request, [self.baseline, *self.challengers], look.seeds)
-            return Comparison(findings, self.request.store.uri, session.publish(findings, repeat))

@@ -7,21 +7,25 @@ from pathlib import Path
 from typing import Any, Self
 
 from freqdiff.files import digest
+from freqdiff.noise.families import White
+from freqdiff.noise.operator import Operator
 from freqdiff.progress import console
-from freqdiff.report.findings import Findings
+from freqdiff.report.findings import WHITE, Findings
 from freqdiff.runtime.pool import Pool, run_here
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.recorder import Recorder
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.protocol import slug
 from freqdiff.training.run import Report, Run
-from freqdiff.tuning.request import Prepared, Request
+from freqdiff.tuning.objective import PreparedObjective
+from freqdiff.tuning.prepared import Prepared
+from freqdiff.tuning.request import Request
 from freqdiff.tuning.watch import watching
 
 
 @dataclass(frozen=True)
 class Session:
-    prepared: Prepared
+    prepared: Prepared | PreparedObjective
     ledger: Ledger
     checkpoints: Checkpoints
     recorder: Recorder
@@ -29,10 +33,12 @@ class Session:
 
     @classmethod
     @contextmanager
-    def open(cls, request: Request, prepared: Prepared, label: str, **question: Any) -> Iterator[Self]:
+    def open(
+        cls, request: Request, prepared: Prepared | PreparedObjective, label: str, **question: Any
+    ) -> Iterator[Self]:
         """The same protocol, seed and question find the same ledger again; any change finds another."""
         identity = {**prepared.protocol.as_json(), "seed": request.settings.seed, **question}
-        name = request.name or f"{slug(prepared.dataset.name)}-{label}-{digest(identity)[:8]}"
+        name = request.name or f"{slug(prepared.protocol.subject)}-{label}-{digest(identity)[:8]}"
         with (
             Ledger.open(request.store.home / "searches" / name, identity) as ledger,
             Recorder(request.store, ledger, prepared.protocol) as recorder,
@@ -54,9 +60,9 @@ class Session:
         if self.prepared.settings.run.storage:
             self.checkpoints.check_writable()
         task = self.prepared.task(split, self.checkpoints, placement.threads, self.pool.call)
-        self.prepared.real_score(split, on=self.pool.call)  # cached now, while a cluster's GPU is at hand
+        self.prepared.floors([split], self.pool.call)  # cached now, while a cluster's GPU is at hand
         label = "Training" if keep else "Confirming" if split == "test" else "Searching"
-        with watching(self.prepared.settings, label, count) as watch:
+        with watching(self.prepared.protocol, label, count) as watch:
 
             def listen(report: Report) -> None:
                 if keep and report.weights:
@@ -74,14 +80,19 @@ class Session:
         found: dict[str, Path] = {}
         for spec in specs:
             for run in self.ledger.of_role("confirm") + self.ledger.of_role("trial"):
-                if run.spec == spec and run.state == "complete":
-                    found.setdefault(spec, self.ledger.samples(run, run.step))
+                if (
+                    run.spec == spec
+                    and run.state == "complete"
+                    and (grid := self.ledger.samples(run, run.step)).exists()
+                ):
+                    found.setdefault(spec, grid)
         return found
 
-    def floors(self, *splits: str) -> dict[str, float]:
-        return {
-            split: self.prepared.real_score(split)[self.prepared.settings.eval.objective] for split in splits
-        }
+    def operators(self, more: Mapping[str, Operator] = {}) -> dict[str, Operator]:
+        """Every operator in play by its spec, with the size it was tried at."""
+        found = {WHITE: White(), **self.ledger.operators(), **more}
+        size = self.prepared.protocol.size
+        return {spec: operator.fixed_at(size) if size else operator for spec, operator in found.items()}
 
     def publish(self, findings: Findings, repeat: Mapping[str, str]) -> Path:
         """Write the report, unless these very findings have one, and put it on the parent run."""
@@ -93,12 +104,25 @@ class Session:
             marker.exists() and marker.read_text() == edition(findings) and (folder / PAGE_FILE).exists()
         ):
             write_report(findings, self.ledger.of_role("confirm"), folder)
-            for name, text in repeat.items():
-                (folder / name).write_text(text, encoding="utf-8")
-            (folder / "repeat.sh").chmod(0o755)
+            _write_repeat_files(repeat, folder)
             marker.write_text(edition(findings))
         self.recorder.when_caught_up(lambda mirror: publish_report(mirror, findings, folder))
         return folder / PAGE_FILE
+
+    def publish_folder(
+        self, folder: Path, repeat: Mapping[str, str], markdown: str, figures: Sequence[str]
+    ) -> None:
+        from freqdiff.tracking.publish import publish_folder
+
+        _write_repeat_files(repeat, folder)
+        self.recorder.when_caught_up(lambda mirror: publish_folder(mirror, folder, markdown, figures))
+
+
+def _write_repeat_files(files: Mapping[str, str], folder: Path) -> None:
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+        if name.endswith(".sh"):
+            (folder / name).chmod(0o755)
 
 
 def _checkpoints(request: Request, ledger: Ledger) -> Checkpoints:

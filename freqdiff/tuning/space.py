@@ -3,17 +3,21 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
+from torch import Tensor
 
 from freqdiff.errors import InputError, unknown
+from freqdiff.files import digest
 from freqdiff.noise.families import FAMILIES
-from freqdiff.noise.forms import build_operator, check_names
-from freqdiff.noise.operator import Operator
+from freqdiff.noise.forms import Family, Shipped, find_family
+from freqdiff.noise.operator import Operator, Size
+from freqdiff.noise.own import Weighting
 from freqdiff.schema import Section, read_yaml
+from freqdiff.user_code import names_a_file
 
 AUTO = "auto"
 Number = Annotated[float, Field(strict=True)]
@@ -69,23 +73,32 @@ class _Tie(Section):
 
 
 class _SpaceFile(Section):
-    family: str
+    family: str | None = None
     parameters: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Space:
     name: str
-    family: str
+    kind: Family
     searched: Mapping[str, Range | Choice]
     fixed: Mapping[str, float]
     ties: Mapping[str, str]
+    size: Size | None = None  # of the images, once they are known
+    power: Tensor | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def family(self) -> str:
+        return self.kind.name
+
+    def on(self, size: Size | None, power: Tensor | None) -> Self:
+        """The space for images of this size and spectrum."""
+        return replace(self, size=size, power=power)
 
     def operator(self, values: Mapping[str, float]) -> Operator:
         values = {**self.fixed, **values}
-        return build_operator(
-            self.family, values | {name: values[other] for name, other in self.ties.items()}
-        )
+        operator = self.kind.operator(values | {name: values[other] for name, other in self.ties.items()})
+        return operator.fixed_at(self.size, self.power) if self.size else operator
 
     def at(self, positions: Iterable[float]) -> Operator:
         """The operator at a point of the unit cube."""
@@ -105,10 +118,10 @@ class Space:
         for axis, step in itertools.product(range(count), range(17)):
             yield self.at([step / 16 if index == axis else 0.5 for index in range(count)])
 
-    def check_trainable(self, height: int, width: int) -> None:
+    def check_trainable(self, height: int, width: int, kept: Tensor | None = None) -> None:
         for operator in self.landmarks():
             try:
-                operator.trainable_weights(height, width)
+                operator.trainable(height, width, kept)
             except InputError as error:
                 raise InputError(
                     f"the {self.name} space holds an operator that cannot train: {error}"
@@ -117,6 +130,14 @@ class Space:
     def as_json(self) -> dict[str, Any]:
         searched = {name: dimension.model_dump() for name, dimension in self.searched.items()}
         return searched | dict(self.fixed) | {name: {"same_as": other} for name, other in self.ties.items()}
+
+    def identity(self) -> dict[str, Any]:
+        """What a search of it is known by. A function's weights count too, since it may import more."""
+        if not isinstance(self.kind, Weighting):
+            return self.as_json()
+        tables = [operator.table.values for operator in self.landmarks() if operator.table]
+        weights = digest([f"{table.std():.6g} {table.mean():.6g}" for table in tables])[:12]
+        return self.as_json() | {"function": f"{self.kind.code.fingerprint}-{weights}"}
 
     def __str__(self) -> str:
         def describe(dimension: Range | Choice) -> str:
@@ -127,15 +148,26 @@ class Space:
         return f"{self.family}: " + ", ".join(f"{name} {describe(d)}" for name, d in self.searched.items())
 
 
-def read_space(path: Path) -> Space:
+def read_space(path: Path, family: str | None = None) -> Space:
+    """`family` is the one asked for, which the file need not repeat."""
     content = read_yaml(path)
     if not isinstance(content, dict):
         raise InputError(
             f"{path} should hold `family:` and `parameters:`, as the files in search_spaces/ do."
         )
     described = _SpaceFile.checked(content, str(path))
+    written = described.family
+    if written and names_a_file(written):
+        written = str(path.parent / Path(written).expanduser())
+    if family and written and Path(family).name != Path(written).name:
+        raise InputError(
+            f"--family is {family}, but {path} is a {described.family} space: leave --family out."
+        )
+    if not (family or written):
+        raise InputError(f"{path}: family is missing: give it a value.")
+    kind = find_family(family) if family else None
     try:
-        space = _build(described.family, described.parameters)
+        space = _build(kind or find_family(written), described.parameters)
         list(space.landmarks())
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -153,23 +185,24 @@ def shipped_space(family: str) -> Space:
 
 
 def find_spaces(family: str | None, file: str | Path | None) -> list[Space]:
-    if file is None:
-        shaped = [name for name in FAMILIES if name != "white"]
-        return [shipped_space(name) for name in (shaped if family in (None, AUTO) else [str(family)])]
-    space = read_space(Path(file).expanduser())
-    if family not in (None, space.family):
-        raise InputError(f"--family is {family}, but {file} is a {space.family} space: leave --family out.")
-    return [space]
+    """`family` may be several of ours, with commas between."""
+    if file is not None:
+        return [read_space(Path(file).expanduser(), family)]
+    if names_a_file(family):
+        raise InputError(f"--family {family} needs a --space file that gives its parameters' ranges.")
+    if family in (None, AUTO):
+        return [shipped_space(name) for name in FAMILIES if name != "white"]
+    return [shipped_space(name) for name in dict.fromkeys(map(str.strip, str(family).split(",")))]
 
 
 def control_spaces() -> list[Space]:
     """White noise with one knob tuned: gains that need no shape."""
     knobs = shipped_space("white").searched
-    return [Space(f"tuned {name}", "white", {name: knob}, {}, {}) for name, knob in knobs.items()]
+    return [Space(f"tuned {name}", Shipped("white"), {name: knob}, {}, {}) for name, knob in knobs.items()]
 
 
-def _build(family: str, parameters: dict[str, Any]) -> Space:
-    check_names(family, parameters)
+def _build(kind: Family, parameters: dict[str, Any]) -> Space:
+    kind.check_names(parameters)
     searched: dict[str, Range | Choice] = {}
     fixed, ties = {}, {}
     for name, value in sorted(parameters.items()):  # the order of a file's lines changes nothing
@@ -190,4 +223,4 @@ def _build(family: str, parameters: dict[str, Any]) -> Space:
     for name, other in ties.items():
         if other not in searched and other not in fixed:
             raise unknown(f"same_as of {name},", other, [*searched, *fixed])
-    return Space(family, family, searched, fixed, ties)
+    return Space(kind.name, kind, searched, fixed, ties)

@@ -10,10 +10,11 @@ from freqdiff.report.findings import WHITE
 from freqdiff.settings.sections import Settings
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.randomness import derive_seed
-from freqdiff.training.run import Role, Run
+from freqdiff.training.run import Role, Run, saved_form
 from freqdiff.tuning.proposals import next_space, propose
 from freqdiff.tuning.selection import choose
 from freqdiff.tuning.space import Space, control_spaces
+from freqdiff.tuning.suggestions import suggest
 
 CANDIDATE = "candidate"
 
@@ -25,9 +26,9 @@ class Study:
     ledger: Ledger
     spaces: Sequence[Space]
     settings: Settings
+    metric: str = "fid"
 
     def __post_init__(self) -> None:
-        self.metric = self.settings.eval.objective
         confirm = self.settings.confirm
         # A search of the white family has no shape for controls to test.
         controlled = confirm.seeds and confirm.control_trials and self.spaces[0].family != "white"
@@ -68,8 +69,12 @@ class Study:
         seed = derive_seed(salt, role, number)
         if space is None:
             return Run(f"{role}-{number:03}", role, "baseline", number, WHITE, seed)
-        operator = propose(space, self._in(space), self.metric, derive_seed(salt, space.name))
-        return Run(f"{role}-{number:03}", role, space.name, number, str(operator), seed)
+        earlier = self._in(space)
+        operator = None if earlier or role == "control" else suggest(space, self.settings.recipe)
+        operator = operator or propose(space, earlier, self.metric, derive_seed(salt, space.name))
+        return Run(
+            f"{role}-{number:03}", role, space.name, number, str(operator), seed, saved=saved_form(operator)
+        )
 
     def _in(self, space: Space) -> list[Run]:
         return [run for run in self._explored() if run.group == space.name]

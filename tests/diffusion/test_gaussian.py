@@ -1,17 +1,20 @@
 """On Gaussian images the exact denoiser is the Wiener filter, so every sampler's output is known."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
 
-from freqdiff import PowerLaw, load_images
-from freqdiff.data.spectrum import Spectrum, to_pixels
+from freqdiff import PowerLaw, White, load_images
+from freqdiff.data.spectrum import Spectrum
+from freqdiff.data.treatment import to_pixels
 from freqdiff.diffusion.process import Process
 from freqdiff.diffusion.samplers import SAMPLERS
-from freqdiff.diffusion.schedule import Schedule
+from freqdiff.diffusion.spectral import Spectral
 from freqdiff.noise.families import FAMILIES
 from freqdiff.noise.grid import cycles_per_pixel
+from freqdiff.noise.schedule import Schedule
 from freqdiff.settings.presets import PRESETS, preset_settings
 from freqdiff.tuning.space import shipped_space
 from tests.support import every_family, shared_data
@@ -33,19 +36,20 @@ def waves(images, spectrum):
     return torch.fft.fft2(torch.einsum("ck,nchw->nkhw", spectrum.axes, images - spectrum.mean), norm="ortho")
 
 
-def wiener(spectrum, weights):
+def wiener(spectrum, operator):
     def predict(x_t, t):
         sigma = float(SCHEDULE.sigma[t[0]])
-        noise_power = (sigma * weights.float()) ** 2
+        noise_power = (sigma * operator.weights(*SIZE, t=t[0]).float()) ** 2
         noise = waves(x_t * (1 + sigma**2) ** 0.5, spectrum) * noise_power / (spectrum.power + noise_power)
         return torch.einsum("ck,nkhw->nchw", spectrum.axes, torch.fft.ifft2(noise, norm="ortho").real) / sigma
 
     return predict
 
 
-def closed_form(sampler, power, weights, steps):
+def closed_form(sampler, power, operator, steps):
     """The output's variance in each bin, worked out apart from the samplers' code."""
-    noise = (SCHEDULE.sigma[SCHEDULE.timesteps(steps)].view(-1, 1, 1, 1) * weights) ** 2
+    sigma = SCHEDULE.sigma[SCHEDULE.timesteps(steps)].view(-1, 1, 1, 1)
+    noise = (sigma * operator.amplitudes(*power.shape[1:]).at(sigma)) ** 2
     gain = power / (power + noise)
     variance, earlier_estimate = power + noise[0], None
     for i in range(steps - 1):
@@ -63,12 +67,15 @@ def closed_form(sampler, power, weights, steps):
 
 @every_family
 @pytest.mark.parametrize("sampler", SAMPLERS)
-def test_samples_have_the_closed_form_variance(gaussian, operator, sampler):
-    process, generator = Process(operator, gaussian), torch.Generator().manual_seed(1)
+@pytest.mark.parametrize("recipe", ["ddpm", "spectral"])
+def test_samples_have_the_closed_form_variance(gaussian, operator, sampler, recipe):
+    process, predict = Process(operator, gaussian, bounded=False), wiener(gaussian, operator)
+    if recipe == "spectral":  # where an untrained network, which answers zero, is exact already
+        process, predict = replace(process, recipe=Spectral()), lambda x, t: 0 * x
+    generator = torch.Generator().manual_seed(1)
     white = torch.randn(6000, 3, *SIZE, generator=generator)
-    predict = wiener(gaussian, process.weights())
-    images = process.reverse(predict, white, SCHEDULE.timesteps(8), sampler, generator, clamp=False)
-    expected = closed_form(sampler, gaussian.power, process.weights(), 8)
+    images = process.on("cpu").reverse(predict, white, SCHEDULE.timesteps(5), sampler, generator)
+    expected = closed_form(sampler, gaussian.power, operator, 5)
     found = waves(images, gaussian) / expected.sqrt()
     assert ((found.abs() ** 2).mean(0) - 1).abs().max() < 0.07
     assert found.mean(0).abs().max() < 0.06
@@ -79,11 +86,7 @@ def test_samples_have_the_closed_form_variance(gaussian, operator, sampler):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_the_variance_tends_to_the_spectrum(gaussian, operator, sampler):
     errors = [
-        float(
-            (closed_form(sampler, gaussian.power, operator.weights(*SIZE), steps) / gaussian.power - 1)
-            .abs()
-            .max()
-        )
+        float((closed_form(sampler, gaussian.power, operator, steps) / gaussian.power - 1).abs().max())
         for steps in (8, 50, 1000)
     ]
     assert errors[0] > errors[1] > errors[2] or errors[1] < 0.01
@@ -92,16 +95,19 @@ def test_the_variance_tends_to_the_spectrum(gaussian, operator, sampler):
 
 def test_the_start_holds_what_is_left_of_the_images_at_t(gaussian):
     process, sigma = Process(PowerLaw(2), gaussian), float(SCHEDULE.sigma[-1])
-    assert SCHEDULE.worst_final_snr(gaussian.power, process.weights()) > 10
-    start = process.start(torch.randn(8000, 3, *SIZE, generator=torch.Generator().manual_seed(0)), sigma)
-    expected = gaussian.power + (sigma * process.weights()) ** 2
+    assert process.worst_final_snr() > 10
+    white = torch.randn(8000, 3, *SIZE, generator=torch.Generator().manual_seed(0))
+    start = process.on("cpu").start(white, torch.tensor([999]))
+    expected = gaussian.power + (sigma * process.operator.weights(*SIZE)) ** 2
     assert ((waves(start, gaussian).abs() ** 2).mean(0) / expected - 1).abs().max() < 0.07
 
 
 def test_measuring_recovers_a_known_spectrum(gaussian):
     faint = Spectrum(gaussian.mean / 10, gaussian.axes, gaussian.power.clamp(max=50) / 1000)
     white = torch.randn(8000, 3, *SIZE, generator=torch.Generator().manual_seed(0))
-    measured = Spectrum.measure(to_pixels(Process(PowerLaw(0), faint).start(white, 0)))
+    measured = Spectrum.measure(
+        to_pixels(Process(White(gain=1e-4), faint).on("cpu").start(white, torch.tensor([0])))
+    )
     assert (measured.mean - faint.mean).abs().max() < 0.01
     assert torch.allclose((measured.axes.T @ faint.axes).abs(), torch.eye(3), atol=0.03)
     assert (measured.power / faint.power - 1).abs().max() < 0.1
@@ -115,22 +121,23 @@ def real_power(request, digits):
     return Spectrum.measure(load_images(shared_data(name), 64 if "64" in request.param else None)).power
 
 
-def shipped_corners():
-    for space in map(shipped_space, FAMILIES):
+def shipped_corners(power):
+    for family in FAMILIES:
+        space = shipped_space(family).on(tuple(power.shape[1:]), power)
         yield from map(space.at, product((0, 1), repeat=len(space.searched)))
 
 
 def test_shipped_spaces_drown_real_images_by_t(real_power):
-    for operator in shipped_corners():
-        assert SCHEDULE.worst_final_snr(real_power, operator.weights(*real_power.shape[1:])) < 1, operator
+    for operator in shipped_corners(real_power):
+        assert Process(operator, Spectrum(real_power, None, real_power)).worst_final_snr() < 1, operator
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_sampler_error_cannot_pick_the_winner(real_power, preset):
     scoring = preset_settings(preset).eval
-    for operator in shipped_corners():
-        weights = operator.weights(*real_power.shape[1:])
-        ratio = closed_form(scoring.sampler, real_power, weights, scoring.steps) / real_power
+    for operator in shipped_corners(real_power):
+        weights = operator.weights(*real_power.shape[1:], t=0)
+        ratio = closed_form(scoring.sampler, real_power, operator, scoring.steps) / real_power
         # What lies under the schedule's lowest noise is lost at any step count, by any sampler.
         reachable = real_power / (real_power + (SCHEDULE.sigma[0] * weights) ** 2)
         assert (ratio / reachable - 1).abs().max() < 0.15, operator

@@ -1,43 +1,92 @@
 import pytest
 import torch
-from diffusers import DDIMScheduler
+from diffusers import DDIMScheduler, UNet2DModel
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freqdiff import White
+from freqdiff import InputError, White
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.diffusion.ddpm import diffuse
-from freqdiff.diffusion.network import Denoiser
+from freqdiff.diffusion.configs import build_scheduler, schedule_of
+from freqdiff.diffusion.network import Denoiser, standard_unet
 from freqdiff.diffusion.process import Process
-from freqdiff.diffusion.schedule import Schedule
+from freqdiff.diffusion.recipes import PREDICTING
+from freqdiff.noise.schedule import Schedule
 from freqdiff.settings.presets import preset_settings
+from freqdiff.training.building import new_network
 
 
 def small_network(unshuffle=1):
     torch.manual_seed(0)
-    network = Denoiser(3, [8, 8], layers=1, attention=1, groups=2, unshuffle=unshuffle)
+    network = Denoiser(standard_unet(3 * unshuffle**2, [8, 8], layers=1, attention=1, groups=2), unshuffle)
     for weight in network.parameters():
         torch.nn.init.normal_(weight, std=0.1)
     return network.eval()
 
 
-@pytest.mark.parametrize("clamp", [True, False])
+def ours_and_theirs(network, scheduler, white):
+    """DDIM from the same noise. A flat spectrum makes our start the noise itself, as theirs is."""
+    x = white
+    for t in scheduler.timesteps:
+        x = scheduler.step(network(x, t), t, x, use_clipped_model_output=True).prev_sample
+    spectrum = Spectrum(torch.zeros(white.shape[1:]), torch.eye(3), torch.ones(white.shape[1:]))
+    recipe = PREDICTING[scheduler.config.prediction_type]
+    process = Process(White(), spectrum, schedule_of(scheduler), recipe, bounded=scheduler.config.clip_sample)
+    return process.on("cpu", white.dtype).reverse(network, white, scheduler.timesteps, "ddim"), x
+
+
+@pytest.mark.parametrize("betas", ["linear", "scaled_linear", "squaredcos_cap_v2"])
+@pytest.mark.parametrize(
+    ("prediction", "clamp"), [("epsilon", True), ("epsilon", False), ("v_prediction", True)]
+)
 @torch.no_grad()
-def test_ddim_on_white_noise_is_that_of_diffusers(clamp):
-    network, theirs = small_network().double(), DDIMScheduler(clip_sample=clamp)
-    theirs.set_timesteps(20)
-    spectrum = Spectrum(torch.zeros(3, 8, 8), torch.eye(3), torch.ones(3, 8, 8))  # starts from white itself
-    white = x = torch.randn(4, 3, 8, 8, dtype=torch.float64)
-    for t in theirs.timesteps:
-        x = theirs.step(network(x, t), t, x, use_clipped_model_output=True).prev_sample
-    ours = Process(White(), spectrum).reverse(network, white, theirs.timesteps, "ddim", clamp=clamp)
-    assert (ours - x).abs().max() < 1e-4 * x.abs().max()
+def test_ddim_on_white_noise_is_that_of_diffusers(betas, prediction, clamp):
+    scheduler = DDIMScheduler(beta_schedule=betas, prediction_type=prediction, clip_sample=clamp)
+    scheduler.set_timesteps(10)
+    network = small_network().double()
+    ours, theirs = ours_and_theirs(network, scheduler, torch.randn(2, 3, 8, 8, dtype=torch.float64))
+    assert (ours - theirs).abs().max() < 1e-4 * theirs.abs().max()
 
 
-def test_the_forward_process_is_that_of_diffusers():
-    images, noise, t = torch.randn(3, 1, 4, 4), torch.randn(3, 1, 4, 4), torch.tensor([0, 400, 999])
-    ours = diffuse(images, noise, Schedule.linear().alpha_bar[t].float())
-    assert torch.allclose(ours, DDIMScheduler().add_noise(images, noise, t), atol=1e-5)
+@torch.no_grad()
+def test_a_published_model_gives_the_images_of_diffusers_ddim():
+    unet = UNet2DModel.from_pretrained("google/ddpm-cifar10-32", low_cpu_mem_usage=False)
+    scheduler = DDIMScheduler.from_pretrained("google/ddpm-cifar10-32")
+    scheduler.set_timesteps(5)
+    white = torch.randn(1, 3, 32, 32, generator=torch.manual_seed(0))
+    ours, theirs = ours_and_theirs(lambda x, t: unet(x, t).sample, scheduler, white)
+    assert theirs.std() > 0.05
+    assert (ours - theirs).abs().max() < 0.1 / 255
+
+
+@pytest.mark.parametrize("prediction", PREDICTING)
+def test_the_loss_is_that_of_a_diffusers_loop(prediction):
+    scheduler, network = build_scheduler({"prediction_type": prediction}), small_network()
+    images, noise, t = torch.randn(3, 3, 4, 4), torch.randn(3, 3, 4, 4), torch.tensor([0, 400, 999])
+    target = noise if prediction == "epsilon" else scheduler.get_velocity(images, noise, t)
+    theirs = (network(scheduler.add_noise(images, noise, t), t) - target).square().mean()
+    process = Process(White(), Spectrum.measure(images), schedule_of(scheduler), PREDICTING[prediction])
+    torch.testing.assert_close(process.on("cpu").loss(network, images, noise, t), theirs)
+
+
+def test_sampling_skips_the_top_of_a_cosine_schedule():
+    schedule = schedule_of(build_scheduler({"beta_schedule": "squaredcos_cap_v2"}))
+    assert schedule.sigma[-1] > 10_000
+    assert 100 < schedule.sigma[schedule.timesteps(14)[0]] <= 160
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"beta_shedule": "linear"}, "did you mean 'beta_schedule'"),
+        ({"beta_schedule": "cubic"}, "cannot build --scheduler"),
+        ({"prediction_type": "sample"}, "unknown prediction_type"),
+        ({"rescale_betas_zero_snr": True}, "predict v instead"),
+        ({"_class_name": "FlowMatchEulerDiscreteScheduler"}, "no β schedule"),
+    ],
+)
+def test_an_unfit_scheduler_is_refused(config, message):
+    with pytest.raises(InputError, match=message):
+        build_scheduler(config)
 
 
 @given(count=st.integers(2, 1000))
@@ -56,13 +105,13 @@ def test_the_network_takes_any_size(size, unshuffle):
 
 def test_the_standard_network_is_the_follow_up_papers():
     with torch.device("meta"):
-        network = Denoiser(3, **preset_settings("standard").network.model_dump())
+        network = new_network(preset_settings("standard"), 3, torch.device("meta"))
     assert round(sum(weight.numel() for weight in network.parameters()) / 1e6, 1) == 15.9
 
 
 def test_an_overflow_is_not_hidden_by_the_clamp():
     process = Process(White(), Spectrum(torch.zeros(1, 4, 4), torch.eye(1), torch.ones(1, 4, 4)))
-    images = process.reverse(
+    images = process.on("cpu").reverse(
         lambda x, t: x * torch.inf, torch.randn(2, 1, 4, 4), torch.tensor([999, 0]), "ddim"
     )
     assert not images.isfinite().any()

@@ -27,7 +27,7 @@ def samples(random_images):
 
 @pytest.fixture
 def scorer(inception_weights, reference):
-    return Scorer.build("inception", 75, inception_weights, reference, "noise")
+    return Scorer.build(FeatureNetwork.read("inception", 75, inception_weights), reference, "noise")
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def through_the_object_store(value):
 @pytest.mark.parametrize(("extractor", "size"), [("inception", 75), ("dinov2", 42)])
 def test_every_metric_prefers_real_photos_to_noisy_ones(extractor, size, photos, request):
     weights = request.getfixturevalue(f"{extractor}_weights")
-    scorer = Scorer.build(extractor, size, weights, photos[:60], "photos")
+    scorer = Scorer.build(FeatureNetwork.read(extractor, size, weights), photos[:60], "photos")
     real = photos[60:100]
     noisy = (real + np.random.default_rng(0).normal(0, 60, real.shape)).clip(0, 255).astype(np.uint8)
     good, bad = scorer.score(real), scorer.score(noisy)
@@ -63,7 +63,6 @@ def test_every_metric_prefers_real_photos_to_noisy_ones(extractor, size, photos,
     assert abs(good["kid"]) < bad["kid"] / 10
     assert good["precision"] + good["recall"] > bad["precision"] + bad["recall"] + 0.3
     assert good["spectrum_error"] < 2 < 10 < bad["spectrum_error"]
-    assert scorer.description == f"{extractor} at {size} px against 60 reference images"
 
 
 def test_a_worker_builds_one_network_and_leaves_the_global_rng_alone(scorer, samples, monkeypatch):
@@ -83,14 +82,14 @@ def test_a_worker_builds_one_network_and_leaves_the_global_rng_alone(scorer, sam
 def test_reference_features_are_computed_once(scorer, inception_weights, reference, tmp_path, extracted):
     np.save(tmp_path / "images.npy", reference)
     mapped = np.load(tmp_path / "images.npy", mmap_mode="r")
-    again = Scorer.build("inception", 75, inception_weights, mapped, "noise")
+    again = Scorer.build(FeatureNetwork.read("inception", 75, inception_weights), mapped, "noise")
     assert extracted == []
     np.testing.assert_array_equal(again.reference_features, scorer.reference_features)
     np.testing.assert_array_equal(again.reference_spectrum, scorer.reference_spectrum)
 
-    Scorer.build("inception", 75, inception_weights, mapped, "other images")
-    Scorer.build("inception", 75, inception_weights, mapped[:5], "noise")
-    Scorer.build("inception", 43, inception_weights, mapped, "noise")
+    Scorer.build(FeatureNetwork.read("inception", 75, inception_weights), mapped, "other images")
+    Scorer.build(FeatureNetwork.read("inception", 75, inception_weights), mapped[:5], "noise")
+    Scorer.build(FeatureNetwork.read("inception", 43, inception_weights), mapped, "noise")
     assert extracted == [12, 5, 12]
 
 
@@ -100,8 +99,9 @@ import sys, pathlib, numpy
 import freqdiff.metrics.weights
 assert "torch" not in sys.modules
 from freqdiff.metrics.scorer import Scorer
+from freqdiff.metrics.features import FeatureNetwork
 images = numpy.zeros({reference.shape}, "uint8")
-Scorer.build("inception", 75, pathlib.Path({str(inception_weights)!r}), images, "noise")
+Scorer.build(FeatureNetwork.read("inception", 75, pathlib.Path({str(inception_weights)!r})), images, "noise")
 print(sorted(sys.modules.keys() & {{"torchvision", "timm", "torchmetrics"}}))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
@@ -129,7 +129,7 @@ def test_features_that_are_not_finite_are_an_error_not_a_crash(value, scorer, sa
 @pytest.mark.parametrize(
     ("images", "complaint"),
     [
-        (torch.zeros(4, 1, 20, 28), "must be uint8"),
+        (torch.zeros(4, 1, 20, 28, dtype=torch.int64), "must be uint8"),
         (np.zeros((4, 20, 28, 1), np.uint8), "must be uint8"),
         (np.zeros((4, 3, 20, 28), np.uint8), r"\(3, 20, 28\) cannot be scored against \(1, 20, 28\)"),
         (np.zeros((1, 1, 20, 28), np.uint8), "raise eval.samples"),

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -11,7 +12,8 @@ from tests.support import every_family
 @every_family
 def test_text_and_json_give_the_operator_back(operator, tmp_path):
     save_operator(operator, tmp_path / "op.json")
-    assert load_operator(str(operator)) == load_operator(str(tmp_path / "op.json")) == operator
+    assert load_operator(str(tmp_path / "op.json")) == operator
+    assert load_operator(str(operator)) == replace(operator, table=None)
 
 
 @given(gamma_l=st.floats(0, 1), gamma_h=st.none() | st.floats(0, 9), gain=st.floats(1e-9, 1e20))
@@ -29,7 +31,7 @@ def test_version_1_opens_as_an_editor_saves_it(tmp_path):
     stored = {"format": "freqdiff-operator", "version": 1, "family": "power_law", "parameters": {"alpha": -1}}
     (tmp_path / "op.json").write_text(json.dumps(stored, indent=2), encoding="utf-8-sig", newline="\r\n")
     assert load_operator(tmp_path / "op.json") == PowerLaw(-1)
-    (tmp_path / "op.json").write_text(json.dumps(stored | {"version": 2}))
+    (tmp_path / "op.json").write_text(json.dumps(stored | {"version": 3}))
     with pytest.raises(InputError, match="Upgrade freqdiff"):
         load_operator(tmp_path / "op.json")
 

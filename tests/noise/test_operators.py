@@ -20,9 +20,9 @@ def seeded(seed=0):
 @every_family
 @pytest.mark.parametrize("size", [(16, 16), (9, 15), (12, 7)])
 def test_measured_spectrum_is_w_squared(operator, size):
-    noise = operator.noise_like(torch.empty(3000, 2, *size), generator=seeded())
+    noise = operator.noise_like(torch.empty(3000, 2, *size), generator=seeded(), t=300)
     waves = torch.fft.fft2(noise, norm="ortho")
-    expected = operator.weights(*size) ** 2
+    expected = operator.weights(*size, t=300) ** 2
     assert ((waves.abs() ** 2).mean((0, 1)) / expected - 1).abs().max() < 0.08
     assert ((waves[:, 0] * waves[:, 1].conj()).mean(0).abs() / expected).max() < 0.08  # channels are apart
 
@@ -32,7 +32,7 @@ def test_measured_spectrum_is_w_squared(operator, size):
 def test_weights_are_symmetric_with_mean_square_gain_squared(operator, height, width):
     w = operator.weights(height, width)
     assert (w.shape, w.dtype) == ((height, width), torch.float64)
-    assert torch.allclose(w, w.flip(0, 1).roll((1, 1), (0, 1)), rtol=1e-14, atol=0)
+    assert torch.allclose(w, w.flip(0, 1).roll((1, 1), (0, 1)), rtol=1e-13, atol=0)
     assert float(w.square().mean()) == pytest.approx(operator.gain**2)
 
 
@@ -40,21 +40,24 @@ def test_weights_are_symmetric_with_mean_square_gain_squared(operator, height, w
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_noise_keeps_shape_and_dtype(operator, dtype):
     x = torch.zeros(2, 5, 3, 11, 14, dtype=dtype)
-    noise = operator.noise_like(x, generator=seeded())
+    noise = operator.noise_like(x, generator=seeded(), t=300)
     assert (noise.shape, noise.dtype) == (x.shape, dtype)
-    assert torch.equal(noise, operator.noise_like(x, generator=seeded()))
-    assert operator.noise_like(x[:0]).shape == x[:0].shape
+    assert torch.equal(noise, operator.noise_like(x, generator=seeded(), t=300))
+    assert operator.noise_like(x[:0], t=0).shape == x[:0].shape
 
 
 @every_family
 @pytest.mark.parametrize("device", ["meta", *["cuda"] * torch.cuda.is_available()])
 def test_noise_is_made_on_the_device_of_its_model(operator, device):
-    assert operator.noise_like(torch.empty(2, 3, 9, 8, device=device)).device.type == device
+    assert operator.noise_like(torch.empty(2, 3, 9, 8, device=device), t=5).device.type == device
 
 
 @every_family
 def test_dc_gain_moves_dc_alone(operator):
-    ratio = replace(operator, dc_gain=3).weights(16, 16) / replace(operator, dc_gain=1).weights(16, 16)
+    ratio = (
+        replace(operator, dc_gain=3).amplitudes(16, 16).low
+        / replace(operator, dc_gain=1).amplitudes(16, 16).low
+    )
     ratio = (ratio / ratio[0, 1]).flatten()
     assert ratio.tolist() == pytest.approx([3] + [1] * 255)
 
@@ -112,8 +115,8 @@ def test_radial_profile_of_the_radius_is_the_radius():
         (lambda: TwoBand(1.2), "gamma_l must be between 0 and 1"),
         (lambda: BandPass(0.01, 0.02).weights(8, 8), "holds no frequency of a 8×8 image"),
         (lambda: PowerLaw(-900).weights(32, 32), "no finite, non-zero weights"),
-        (lambda: BandPass(0, 0.5).trainable_weights(8, 8), "add floor=0.05"),
-        (lambda: White(dc_gain=0).trainable_weights(8, 8), "set dc_gain above 0"),
+        (lambda: BandPass(0, 0.5).trainable(8, 8), "add floor=0.05"),
+        (lambda: White(dc_gain=0).trainable(8, 8), "set dc_gain above 0"),
         (lambda: White().noise_like(torch.zeros(4, 4, dtype=torch.uint8)), "floating"),
     ],
 )

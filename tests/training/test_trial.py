@@ -5,17 +5,16 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from freqdiff import PowerLaw, TwoBand, White
+from freqdiff import PowerLaw, TimeVarying, White
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.diffusion import ddpm
-from freqdiff.diffusion.process import Process
+from freqdiff.training.building import new_process
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.muon import orthogonalise
 from freqdiff.training.protocol import Protocol
 from freqdiff.training.run import Run
-from freqdiff.training.trainer import Trainer
+from freqdiff.training.trainer import Trainer, ask
 from freqdiff.training.trial import Trial
-from freqdiff.tuning.request import Prepared
+from freqdiff.tuning.prepared import Prepared
 from tests.support import tiny_settings
 
 RUN = Run("trial-001", "trial", "power_law", 1, "power_law:alpha=-0.5", seed=7)
@@ -34,9 +33,9 @@ def task(digits, inception_weights, tmp_path):
 @pytest.fixture
 def trainer(digits):
     def trainer(operator, device=CPU, **changes):
-        return Trainer(
-            digits.train, Process(operator, Spectrum.of(digits)), tiny_settings(**changes), 0, device
-        )
+        settings = tiny_settings(**changes)
+        process = new_process(settings, operator, Spectrum.of(digits, settings.band))
+        return Trainer(digits.train, process, settings, 0, device)
 
     return trainer
 
@@ -86,15 +85,18 @@ def test_training_learns_and_the_average_follows(trainer, optimizer):
 
 def test_all_operators_share_one_graph(trainer):
     counter = CompileCounter()
-    compiled = torch.compile(ddpm.loss, backend=counter, fullgraph=True, dynamic=False)
-    for operator in White(), PowerLaw(-1), TwoBand(0.7):
+    compiled = torch.compile(ask, backend=counter, fullgraph=True, dynamic=False)
+    for operator in White(), PowerLaw(-1), TimeVarying(-1, 0.5):
         learner, plain = trainer(operator), trainer(operator)
-        learner.objective.loss = compiled
+        learner.learner.call = compiled
         assert [float(learner.step()) for _ in range(2)] == [float(plain.step()) for _ in range(2)]
     assert counter.frame_count == 1
 
 
-def test_a_step_reads_nothing_back_from_the_device(trainer):
+@pytest.mark.parametrize(
+    "changes", [{}, {"recipe": "spectral", "band__corrupt": "0.5:0.6", "band__omit": "0.5:0.6"}]
+)
+def test_a_step_reads_nothing_back_from_the_device(trainer, changes):
     seen = set()
 
     class Watch(TorchDispatchMode):
@@ -102,7 +104,7 @@ def test_a_step_reads_nothing_back_from_the_device(trainer):
             seen.add(function.overloadpacket.__name__)
             return function(*args, **(kwargs or {}))
 
-    learner = trainer(PowerLaw(-1), train__optimizer="adam")
+    learner = trainer(TimeVarying(-1, 0), train__optimizer="adam", **changes)
     learner.step()
     with Watch():
         learner.step()

@@ -4,9 +4,14 @@ from hypothesis import strategies as st
 
 from freqdiff import InputError, TwoBand
 from freqdiff.noise.families import FAMILIES
+from freqdiff.noise.grid import cycles_per_pixel
 from freqdiff.tuning.space import read_space, shipped_space
 
 SHIPPED = {family: shipped_space(family) for family in FAMILIES}
+
+
+def on_a_photograph(space, height, width):
+    return space.on((height, width), 1 / (cycles_per_pixel(height, width)[None] ** 2 + 1e-4))
 
 
 @pytest.fixture
@@ -21,17 +26,18 @@ def space_of(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 @given(point=st.lists(st.floats(0, 1), min_size=9), height=st.integers(28, 256), width=st.integers(28, 256))
 def test_every_point_of_a_shipped_space_trains(family, point, height, width):
-    space = SHIPPED[family]
+    space = on_a_photograph(SHIPPED[family], height, width)
     point = point[: len(space.searched)]
     operator = space.at(point)
-    assert operator.trainable_weights(height, width).min() > 0.01
+    assert min(w.min() for w in operator.trainable(height, width).ends) > 0.01
     assert space.positions(operator) == pytest.approx(point, abs=0.01)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("side", [28, 256])
 def test_the_corners_of_a_shipped_space_train(family, side):
-    assert all(op.trainable_weights(side, side).min() > 0.01 for op in SHIPPED[family].landmarks())
+    corners = on_a_photograph(SHIPPED[family], side, side).landmarks()
+    assert all(w.min() > 0.01 for operator in corners for w in operator.trainable(side, side).ends)
 
 
 def test_two_band_searches_gamma_and_one_shared_edge():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from freqdiff import FreqdiffError
+from freqdiff.noise.forms import Shipped
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.run import Report
 from freqdiff.tuning.proposals import MOST_RUNS_MODELLED, observations
@@ -64,7 +65,7 @@ def test_controls_tune_one_knob_each(explored):
 
 
 def test_choices_repeat_on_new_seeds_once_all_are_tried(explored):
-    space = Space("power_law", "power_law", {"alpha": Choice(choices=[-1, -0.5])}, {}, {})
+    space = Space("power_law", Shipped("power_law"), {"alpha": Choice(choices=[-1, -0.5])}, {}, {})
     study = explored([space], bowl, 7)
     assert len({run.seed for run in study.ledger.of_role("trial")}) == 7
     assert study.choices()["candidate"] == "power_law:alpha=-0.5"
@@ -94,7 +95,7 @@ def test_a_long_search_models_a_bounded_number_of_trials(explored):
 
 
 def test_white_under_another_name_is_no_candidate(explored):
-    space = Space("power_law", "power_law", {"alpha": Choice(choices=[0, 0.5])}, {}, {})
+    space = Space("power_law", Shipped("power_law"), {"alpha": Choice(choices=[0, 0.5])}, {}, {})
     study = explored([space], lambda p: 10 + p.get("alpha", 0), 4)
     assert "power_law:alpha=0" in [run.spec for run in study.ledger.runs.values()]
     assert study.choices()["candidate"] == "power_law:alpha=0.5"

@@ -1,0 +1,122 @@
+"""Table 2 and Figure 4: learning clean images from ones that are corrupted in a band."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from freqdiff.data.bands import Band, BandSettings
+from freqdiff.experiments import figures, paper
+from freqdiff.experiments.design import Arm, Experiment, Outcome, Results
+from freqdiff.report.findings import WHITE
+from freqdiff.report.sheet import Cell, Estimate, Sheet
+from freqdiff.training.protocol import Protocol
+from freqdiff.training.reading import Finish
+
+CLEAN = Arm(WHITE)
+FIGURE_4_BAND = Band(0.5, 0.6)
+# Each method: whether its model omits the band, and the prefix of its scores.
+METHODS = {
+    "white": (False, ""),
+    "omit": (True, "unrefilled_"),
+    "omit + refill": (True, ""),
+    "control": (False, "control_"),
+}
+LEGEND = (
+    "white: trained on the corrupted images. omit: trained and sampled without the band. omit + refill: the "
+    "same samples with the band refilled, which is what --omit gives. control: the white model's samples, "
+    "filtered and refilled in the same way afterwards."
+)
+
+
+@dataclass(frozen=True)
+class Table2(Experiment):
+    name, title, papers_dataset = "table2", "Table 2: selective learning", "mnist"
+
+    corruptions: Sequence[str] = tuple(map(str, paper.BANDS))
+
+    def arms(self, protocol: Protocol | None) -> list[Arm]:
+        return [CLEAN, *(arm for pair in self._pairs(protocol).values() for arm in pair)]
+
+    def outcome(self, results: Results) -> Outcome:
+        pairs, clean = self._pairs(results.protocol), results.estimate(CLEAN, "fid")
+        fid, kid = (self._scores(results, metric) for metric in ("FID", "KID"))
+        gains = [_gains(row, clean) for row in fid]
+        sheets = [Sheet("FID", fid), Sheet("Against white noise", gains), Sheet("KID", kid)]
+        printed = [paper.table_2().get(band) if strength == 1 else None for band, strength in pairs]
+        if any(printed):
+            rows = [_printed(row["band"], values) for row, values in zip(fid, printed, strict=True)]
+            sheets.append(Sheet("The paper's values, on MNIST", rows))
+        notes = [
+            LEGEND,
+            f"A model of the clean images scores FID {clean or 'nothing: it diverged'} at this budget. "
+            "The excess is a method's FID above that.",
+            *_summary(fid, gains),
+        ]
+        shown = pairs.get((FIGURE_4_BAND, 1.0)) or next(iter(pairs.values()))
+        figure = figures.selective(results.protocol.dataset, shown[0].band, *map(results.grid, shown))
+        return Outcome(sheets, notes, {"figure4": figure})
+
+    def _pairs(self, protocol: Protocol | None) -> dict[tuple[Band, float], tuple[Arm, Arm]]:
+        pictures, clean, pairs = not (protocol and protocol.dataset.units), BandSettings(), {}
+        for corrupt in self.corruptions:
+            corrupted = BandSettings(corrupt=corrupt)
+            assert corrupted.corruption
+            band = corrupted.corruption[0]
+            pairs[corrupted.corruption] = (
+                Arm(WHITE, corrupted, {"control_": (Finish(pictures, [band], refill=True), clean)}),
+                Arm(
+                    WHITE,
+                    BandSettings(corrupt=corrupt, omit=str(band)),
+                    {"unrefilled_": (Finish(pictures), clean)},
+                ),
+            )
+        return dict(sorted(pairs.items()))
+
+    def _scores(self, results: Results, metric: str) -> list[dict[str, Cell]]:
+        return [
+            {"band": f"[{band.low:g}, {band.high:g})" + f" at strength {strength:g}" * (strength != 1)}
+            | {
+                f"{method} {metric}": results.estimate(pair[omits], prefix + metric.lower())
+                for method, (omits, prefix) in METHODS.items()
+            }
+            for (band, strength), pair in self._pairs(results.protocol).items()
+        ]
+
+
+def _mean(row: dict[str, Cell], method: str) -> float | None:
+    return estimate.mean if isinstance(estimate := row[f"{method} FID"], Estimate) else None
+
+
+def _gains(row: dict[str, Cell], clean: Estimate | None) -> dict[str, Cell]:
+    gains, white = {"band": row["band"]}, _mean(row, "white")
+    for method in list(METHODS)[1:]:
+        change = removed = None
+        if white and (mean := _mean(row, method)) is not None:
+            change = 100 * (mean / white - 1)
+            removed = 100 * (white - mean) / (white - clean.mean) if clean and white > clean.mean else None
+        gains |= {f"{method} change %": change, f"{method} excess removed %": removed}
+    return gains
+
+
+def _printed(band: Cell, values: Sequence[Estimate] | None) -> dict[str, Cell]:
+    titles = [f"paper's {method} {metric}" for method in ("white", "omit") for metric in ("FID", "KID")]
+    change = 100 * (values[2].mean / values[0].mean - 1) if values else None
+    cells: Sequence[Cell] = values or [None for _ in titles]
+    return {"band": band, **dict(zip(titles, cells, strict=True)), "paper's change %": change}
+
+
+def _summary(fid: Sequence[dict[str, Cell]], gains: Sequence[dict[str, Cell]]) -> list[str]:
+    def numbers(title: str) -> list[float]:
+        return [value for row in gains if isinstance(value := row[title], float)]
+
+    lines = []
+    for method in list(METHODS)[1:]:
+        lower, removed = (
+            sum(change < 0 for change in numbers(f"{method} change %")),
+            numbers(f"{method} excess removed %"),
+        )
+        share = f", and removes {fmean(removed):.0f} % of the excess on average" if removed else ""
+        lines.append(f"{method} lowers the mean FID in {lower} of {len(gains)} bands{share}.")
+    means = [(_mean(row, "control"), _mean(row, "omit + refill")) for row in fid]
+    wins = sum(control < ours for control, ours in means if control is not None and ours is not None)
+    return [*lines, f"The control's mean FID is below that of omit + refill in {wins} of {len(fid)} bands."]

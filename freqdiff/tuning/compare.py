@@ -1,0 +1,67 @@
+"""A comparison: the confirmation alone, on any operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from freqdiff.errors import InputError
+from freqdiff.noise.families import White
+from freqdiff.noise.operator import Operator, Size
+from freqdiff.report.findings import WHITE, Findings
+from freqdiff.tracking.registry import AnyOperator, find_operator
+from freqdiff.training.run import spec_among
+from freqdiff.tuning.confirmation import WHITE_TITLE, confirm, look_at
+from freqdiff.tuning.plan import Plan, comparison_plan
+from freqdiff.tuning.repeat import comparison_files
+from freqdiff.tuning.request import Location, Options, Request
+from freqdiff.tuning.results import Comparison
+from freqdiff.tuning.session import Session
+
+
+class Compare:
+    """The baseline is white noise if that is among the operators or only one is given, else the first."""
+
+    def __init__(
+        self, dataset: Location, operators: Sequence[AnyOperator], seeds: int | None, options: Options
+    ) -> None:
+        self.request = request = Request.check(dataset, options, flags={"confirm.seeds": seeds})
+        self.operators = [find_operator(operator, request.store) for operator in operators]
+        self._sides(self.operators, None)
+        if not request.settings.confirm.seeds:
+            raise InputError("a comparison needs --seeds 2 or more.")
+
+    def plan(self) -> Plan:
+        return comparison_plan(self.request, *self._sides(self.operators, None)[:2])
+
+    def run(self) -> Comparison:
+        prepared, settings = self.request.prepare(), self.request.settings
+        protocol = prepared.protocol
+        challengers, baseline, named = self._sides(list(map(protocol.fitted, self.operators)), protocol.size)
+        question: dict[str, Any] = {"challengers": challengers, "baseline": baseline}
+        if tables := sorted(operator.table.fingerprint for operator in named.values() if operator.table):
+            question["tables"] = tables
+        with Session.open(self.request, prepared, "compare", **question) as session:
+            look = look_at(session.ledger, challengers, settings.confirm.seeds)
+            rival = {WHITE_TITLE if baseline == WHITE else baseline: baseline}
+            duels = confirm(session.ledger, look, rival, protocol.metric, session.execute, named)
+            samples, floors = session.samples([*challengers, baseline]), prepared.floors(["test"])
+            findings = Findings(
+                session.ledger.folder.name, protocol, session.operators(), duels, samples, floors
+            )
+            repeat = comparison_files(
+                self.request, {spec: named[spec] for spec in [baseline, *challengers]}, look.seeds
+            )
+            return Comparison(findings, self.request.store.uri, session.publish(findings, repeat))
+
+    @staticmethod
+    def _sides(
+        operators: Sequence[Operator], size: Size | None
+    ) -> tuple[list[str], str, dict[str, Operator]]:
+        """The challengers, the baseline, and the operator that each of their specs names."""
+        named: dict[str, Operator] = {}
+        for operator in operators:
+            operator = White() if operator.is_white else operator
+            named[spec_among(operator, size, named)] = operator
+        baseline = WHITE if WHITE in named or len(named) < 2 else next(iter(named))
+        if not (challengers := sorted(named.keys() - {baseline})):
+            raise InputError("there is nothing to compare: give an --operator other than white.")
+        return challengers, baseline, {WHITE: White()} | named

@@ -1,0 +1,78 @@
+"""A function that users name as `my.py:fn`. It travels as its file's text, so a worker needs no file."""
+
+import hashlib
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+from unittest.mock import patch
+
+from freqdiff.errors import InputError, unknown
+
+FUNCTION = re.compile(r"(?P<file>.+?\.py):(?P<name>\w+)")
+
+
+def names_a_file(text: object) -> bool:
+    return isinstance(text, str) and (".py:" in text or text.endswith(".py"))
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    path: Path
+    name: str
+    code: bytes = field(repr=False)
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        if not (parts := FUNCTION.fullmatch(text)):
+            raise InputError(f"{text!r} should name a file and a function in it, as in my.py:fn.")
+        path = Path(parts["file"]).expanduser()
+        try:
+            return cls(path.absolute(), parts["name"], path.read_bytes())
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}.") from None
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.code).hexdigest()[:12]
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """The file runs once in each process that asks."""
+        defined = _run(self)
+        if not callable(function := defined.get(self.name)):
+            functions = [name for name, value in defined.items() if inspect.isfunction(value)]
+            raise unknown(f"function of {self.path.name},", self.name, functions or ["a file that has one"])
+        return function
+
+    def line_of(self, error: BaseException) -> int:
+        """The last line of this file that `error` passed through, or 0."""
+        frames = traceback.extract_tb(error.__traceback__)
+        return next((frame.lineno or 0 for frame in frames[::-1] if frame.filename == str(self.path)), 0)
+
+    def failure(self, error: BaseException) -> InputError:
+        where = f" at line {line}" if (line := self.line_of(error)) else ""
+        return InputError(f"{self} failed{where}: {type(error).__name__}: {error}")
+
+    def __str__(self) -> str:
+        return f"{self.path.name}:{self.name}"
+
+
+@cache
+def _run(source: UserFunction) -> dict[str, Any]:
+    module = ModuleType(f"freqdiff_user_{source.fingerprint}")
+    module.__file__ = str(source.path)
+    sys.modules[module.__name__] = module  # where dataclasses look for it
+    try:
+        # Compiled here and not imported: a quick edit can leave Python's cached bytecode in force.
+        with patch.object(sys, "path", [str(source.path.parent), *sys.path]):
+            exec(compile(source.code, str(source.path), "exec"), vars(module))
+    except Exception as error:
+        raise source.failure(error) from error
+    return vars(module)
