@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -9,7 +11,10 @@ from freqdiff.data.settings import DataSettings
 from freqdiff.data.sources import find_source
 from freqdiff.metrics.weights import find_weights
 from freqdiff.processes import collect_garbage_rarely
+from freqdiff.runtime.pool import Pool, run_here
+from freqdiff.tracking.store import Store
 from tests.shell import Shell
+from tests.support import TINY
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -36,6 +41,35 @@ def digits():
 @pytest.fixture(scope="session")
 def inception_weights():
     return find_weights("inception", None)
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    store = Store.of(tmp_path_factory.mktemp("empty"))
+    store.connect().search_experiments()
+    return store.database
+
+
+@pytest.fixture
+def home(tmp_path, empty_database):
+    shutil.copy(empty_database, tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch, empty_database, inception_weights):
+    """A current folder in which jobs are real, but run their trials in this process. It lists those runs."""
+    (tmp_path / "freqdiff-runs").mkdir()
+    shutil.copy(empty_database, tmp_path / "freqdiff-runs")
+    (tmp_path / "tiny.yaml").write_text(json.dumps(TINY))
+    monkeypatch.chdir(tmp_path)
+    done = []
+
+    def run(pool, task, runs, listen):
+        run_here(task, (done.append(run) or run for run in runs), listen)
+
+    monkeypatch.setattr(Pool, "run", run)
+    return done
 
 
 def new_shell(tmp_path_factory):

@@ -1,9 +1,14 @@
 """What tests in several folders share."""
 
+import io
+import json
+import re
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 
+from freqdiff import cli
 from freqdiff.noise.families import FAMILIES
 from freqdiff.noise.grid import cycles_per_pixel
 from freqdiff.settings.presets import override, preset_settings
@@ -43,3 +48,15 @@ def shared_data(name):
     if not (path := ROOT.parent / "shared" / "data" / name).exists():
         pytest.skip(f"the real sample data (../shared/data/{name}) is absent")
     return path
+
+
+def as_json(*arguments):
+    """What a command prints under `--json`."""
+    with redirect_stdout(io.StringIO()) as out:
+        assert cli.run([*map(str, arguments), "--json"]) == 0
+    return json.loads(out.getvalue())
+
+
+def example(page, language, number):
+    """A code block of the manual."""
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)[number]

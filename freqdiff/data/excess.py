@@ -13,7 +13,7 @@ MOST_BANDS = 4
 MOST_RINGS = 200
 WIDEST = 0.3
 LEAST_STEP = 2.0  # in power, at each edge of a band
-LEAST_PEAK = 6.0  # over the strongest frequency nearby
+LEAST_PEAK = 4.0  # over the frequencies on either side, in every direction
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,9 @@ def _peaks(spectrum: Spectrum, r: np.ndarray) -> list[Excess]:
     power = (spectrum.power + torch.fft.fft2(spectrum.mean, norm="ortho").abs() ** 2).mean(0).numpy()
     shifts = [(y, x) for y in range(-3, 4) for x in range(-3, 4) if max(abs(y), abs(x)) > 1]
     around = np.zeros_like(power)
-    for shift in shifts:
-        np.maximum(around, np.roll(power, shift, (0, 1)), out=around)
+    for y, x in shifts[: len(shifts) // 2]:  # opposite neighbours together, so that the slope cancels
+        pair = np.roll(power, (y, x), (0, 1)) * np.roll(power, (-y, -x), (0, 1))
+        np.maximum(around, np.sqrt(pair), out=around)
     ratio = np.where(cycles_per_pixel(*r.shape).numpy() * min(r.shape) > 2, power / around, 0)
     reach = 2**0.5 / min(r.shape)  # one bin, as far as a pattern between two bins mostly leaks
     strongest = np.argsort(-ratio, axis=None)[: int((ratio > LEAST_PEAK).sum())]

@@ -42,9 +42,8 @@ class ObjectiveTask:
         run = replace(run, state="running", step=0, curves={}, error="")
         curves: dict[str, list[tuple[int, float]]] = {}
         started = reported = time.monotonic()
-        SPLIT.set(run.split)
         operator = run.operator.fixed_at(self.size) if self.size else run.operator
-        for step, scores in enumerate(_scores(cloudpickle.loads(self.pickled), operator, run.seed), 1):
+        for step, scores in enumerate(_scores(cloudpickle.loads(self.pickled), operator, run), 1):
             for name, value in scores.items():
                 if math.isfinite(value):
                     curves.setdefault(name, []).append((step, value))
@@ -60,15 +59,16 @@ class ObjectiveTask:
             yield Report(replace(run, state="diverged", curves=curves, error=f"its score is {scores[SCORE]}"))
 
 
-def _scores(objective: Objective, operator: Operator, seed: int) -> Iterator[dict[str, float]]:
+def _scores(objective: Objective, operator: Operator, run: Run) -> Iterator[dict[str, float]]:
 
-    seed %= 2**31  # which every library takes
+    seed = run.seed % 2**31  # which every library takes
     for seeder in (
         random.seed,
         np.random.seed,
         torch.manual_seed,
     ):  # a reused worker's last run leaves no trace
         seeder(seed)
+    before = SPLIT.set(run.split)
     try:
         answer = objective(operator, seed)
         yield from map(_named, answer if isinstance(answer, Iterator) else [answer])
@@ -77,6 +77,8 @@ def _scores(objective: Objective, operator: Operator, seed: int) -> Iterator[dic
         if frames:
             error.add_note(f"{Path(frames[0].filename).name}, line {frames[0].lineno}")
         raise
+    finally:
+        SPLIT.reset(before)
 
 
 def _named(answer: Any) -> dict[str, float]:

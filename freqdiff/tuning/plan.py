@@ -32,6 +32,10 @@ def plan(request: Request, launcher: str = "", ours: bool = True, **work: str) -
 
 def search_plan(request: Request, spaces: Sequence[Space], objective: str | None = None) -> Plan:
     trials = f"{request.settings.search.trials}: white noise, then " + "\n".join(map(str, spaces))
+    if (count := request.settings.search.trials - 1) < len(spaces):
+        trials += (
+            f"\nonly the first {count} of these get a trial: raise --trials to {len(spaces) + 1} or more"
+        )
     confirm = _confirmation(request, "one candidate and white noise", 1, ours=not objective)
     if request.settings.confirm.seeds and (count := request.settings.confirm.control_trials):
         confirm += f"\ncontrols: white with gain tuned, and with dc_gain tuned, in {count} trials each"

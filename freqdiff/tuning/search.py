@@ -1,5 +1,6 @@
 """A search: trials, one candidate, its confirmation, and the registry."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,10 @@ from freqdiff.errors import InputError
 from freqdiff.noise.families import DataMatched
 from freqdiff.noise.operator import Operator
 from freqdiff.noise.own import Weighting
+from freqdiff.progress import console
 from freqdiff.report.findings import WHITE, Axis, Findings
 from freqdiff.settings.presets import override
+from freqdiff.tracking.ledger import LEDGER_FILE, Ledger
 from freqdiff.tracking.registry import model_uri
 from freqdiff.training.objective import Objective, objective_name
 from freqdiff.training.protocol import AnyProtocol, slug
@@ -19,7 +22,7 @@ from freqdiff.tuning.plan import Plan, search_plan
 from freqdiff.tuning.repeat import search_files
 from freqdiff.tuning.request import Location, Options, Request, typed_changes
 from freqdiff.tuning.results import SearchResult
-from freqdiff.tuning.session import Session
+from freqdiff.tuning.session import Session, locate
 from freqdiff.tuning.space import AUTO, Range, Space, find_spaces
 from freqdiff.tuning.study import CANDIDATE, Study
 
@@ -35,10 +38,11 @@ class Search:
         objective: Objective | None = None,
     ) -> None:
         self.spaces, self.objective = find_spaces(family, space), objective
+        self.auto = family in (None, AUTO) and space is None
         flags: dict[str, Any] = {"search.trials": trials}
         if objective is not None:
             flags |= settings_for_objective(objective, options)
-            if dataset is None and family in (None, AUTO) and space is None:
+            if dataset is None and self.auto:
                 self.spaces = [space for space in self.spaces if space.family != DataMatched.family]
         elif dataset is None:
             raise InputError("a search needs a dataset, or your own training code as objective=.")
@@ -47,8 +51,6 @@ class Search:
             # One family's budget would leave each too few trials to model.
             doubled = {"search.trials": 2 * self.request.settings.search.trials}
             self.request = replace(self.request, settings=override(self.request.settings, doubled))
-        if self.request.settings.search.trials <= (count := len(self.spaces)):
-            raise InputError(f"white noise and {count} families need --trials {count + 1} or more.")
 
     def plan(self) -> Plan:
         return search_plan(self.request, self.spaces, self.objective and objective_name(self.objective))
@@ -57,9 +59,9 @@ class Search:
         request = self.request
         prepared = PreparedObjective(request, self.objective) if self.objective else request.prepare()
         protocol, spaces = prepared.protocol, self._spaces_for(prepared.protocol)
-        label = slug(spaces[0].family) if len(spaces) == 1 else AUTO
-        question = {space.family: space.identity() for space in spaces}
-        with Session.open(request, prepared, label, space=question) as session:
+        label = AUTO if self.auto else slug("-".join(space.family for space in spaces))
+        spaces = self._as_begun(spaces, protocol) if self.auto else spaces
+        with Session.open(request, prepared, label, space=_question(spaces)) as session:
             study = Study(session.ledger, spaces, request.settings, protocol.metric)
             if count := study.remaining():
                 session.execute("validation", study.runs(), count)
@@ -83,6 +85,18 @@ class Search:
                 )
             if size := protocol.size:
                 space.check_trainable(*size, kept_frequencies(protocol.settings.band.omitted, *size))
+        return spaces
+
+    def _as_begun(self, spaces: list[Space], protocol: AnyProtocol) -> list[Space]:
+        """Releases add families to the end of `auto`. A stored search keeps those that it began with."""
+        for count in range(len(spaces), 1, -1):
+            folder, identity = locate(self.request, protocol, AUTO, space=_question(spaces[:count]))
+            if (folder / LEDGER_FILE).exists() and Ledger.read(folder).identity == identity:
+                if count < len(spaces):
+                    console.print(
+                        f"This search began with {count} families, and keeps them. A new --name tries all."
+                    )
+                return spaces[:count]
         return spaces
 
     def _confirm_and_register(
@@ -129,3 +143,7 @@ class Search:
             trials=session.ledger.of_role("trial"),
             axes=axes,
         )
+
+
+def _question(spaces: Sequence[Space]) -> dict[str, Any]:
+    return {space.family: space.identity() for space in spaces}

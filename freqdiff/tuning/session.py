@@ -15,7 +15,7 @@ from freqdiff.runtime.pool import Pool, run_here
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.recorder import Recorder
 from freqdiff.training.checkpoints import Checkpoints
-from freqdiff.training.protocol import slug
+from freqdiff.training.protocol import AnyProtocol, slug
 from freqdiff.training.run import Report, Run
 from freqdiff.tuning.objective import PreparedObjective
 from freqdiff.tuning.prepared import Prepared
@@ -36,16 +36,16 @@ class Session:
     def open(
         cls, request: Request, prepared: Prepared | PreparedObjective, label: str, **question: Any
     ) -> Iterator[Self]:
-        """The same protocol, seed and question find the same ledger again; any change finds another."""
-        identity = {**prepared.protocol.as_json(), "seed": request.settings.seed, **question}
-        name = request.name or f"{slug(prepared.protocol.subject)}-{label}-{digest(identity)[:8]}"
+        folder, identity = locate(request, prepared.protocol, label, **question)
         with (
-            Ledger.open(request.store.home / "searches" / name, identity) as ledger,
+            Ledger.open(folder, identity) as ledger,
             Recorder(request.store, ledger, prepared.protocol) as recorder,
             Pool(request.placement, request.settings.uses_train, ledger.folder) as pool,
         ):
             done = sum(run.settled for run in ledger.runs.values())
-            console.print(f"Found {name}, with {done} runs done." if ledger.runs else f"Starting {name}.")
+            console.print(
+                f"Found {folder.name}, with {done} runs done." if ledger.runs else f"Starting {folder.name}."
+            )
             try:
                 yield cls(prepared, ledger, _checkpoints(request, ledger), recorder, pool)
             except KeyboardInterrupt:
@@ -116,6 +116,15 @@ class Session:
 
         _write_repeat_files(repeat, folder)
         self.recorder.when_caught_up(lambda mirror: publish_folder(mirror, folder, markdown, figures))
+
+
+def locate(
+    request: Request, protocol: AnyProtocol, label: str, **question: Any
+) -> tuple[Path, dict[str, Any]]:
+    """A job's folder and identity. The same protocol, seed and question find it; a change finds another."""
+    identity = {**protocol.as_json(), "seed": request.settings.seed, **question}
+    name = request.name or f"{slug(protocol.subject)}-{label}-{digest(identity)[:8]}"
+    return request.store.home / "searches" / name, identity
 
 
 def _write_repeat_files(files: Mapping[str, str], folder: Path) -> None:

@@ -1,10 +1,7 @@
 """Train, sample and evaluate, for real."""
 
-import io
 import json
-import re
 import shutil
-from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -14,15 +11,9 @@ import freqdiff
 from freqdiff import InputError
 from freqdiff.cli import run
 from freqdiff.training.trial import Trial
-from tests.support import ROOT, TINY
+from tests.support import TINY, as_json, example
 
 OPERATOR = "power_law:alpha=-0.5"
-
-
-def as_json(*arguments):
-    with redirect_stdout(io.StringIO()) as out:
-        assert run([*map(str, arguments), "--json"]) == 0
-    return json.loads(out.getvalue())
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +36,7 @@ def model(folder):
 
 def test_a_model_is_safetensors_and_versioned_json(model):
     assert {path.suffix for path in model.iterdir()} == {".json", ".safetensors", ".png"}
-    assert {json.loads(path.read_text())["version"] for path in model.glob("*.json")} == {1}
+    assert {json.loads(path.read_text())["version"] for path in model.glob("*.json")} == {2}
     assert str(freqdiff.load_operator(model)) == OPERATOR
 
 
@@ -102,14 +93,16 @@ def test_small_non_square_colour_images_train(folder, tmp_path):
 
 
 def test_the_manuals_own_loop_runs(digits, tmp_path, monkeypatch):
-    (example,) = re.findall(
-        r"```python\n(.*?sample_unet.*?)```", (ROOT / "docs/own-loop.md").read_text(), re.S
-    )[:1]
     np.save(tmp_path / "pictures.npy", digits.train[:64])
     freqdiff.save_operator(freqdiff.PowerLaw(-1), tmp_path / "operator.json")
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(example.replace("range(1000)", "range(2)").replace("n=16", "n=2, steps=3"), names)
+    exec(
+        example("own-loop.md", "python", 0)
+        .replace("range(1000)", "range(2)")
+        .replace("n=16", "n=2, steps=3"),
+        names,
+    )
     assert (names["samples"].shape, names["samples"].dtype) == ((2, 1, 32, 32), torch.uint8)
     assert names["unet"].training
 

@@ -12,6 +12,7 @@ import pytest
 
 import freqdiff
 from freqdiff import InputError, White, cli
+from freqdiff.noise.families import FAMILIES
 from freqdiff.runtime.pool import Pool
 from freqdiff.tracking.export import export_search
 from freqdiff.tracking.registry import BestIsWhite
@@ -22,20 +23,13 @@ from tests.servers import mlflow_server, wait_until
 from tests.stand_ins import scored
 from tests.support import TINY
 
-FID = {"white": 20, "power_law": 15, "exp_decay": 17, "band_pass": 25, "two_band": 10}
-
-
-@pytest.fixture(scope="module")
-def empty_database(tmp_path_factory):
-    store = Store.of(tmp_path_factory.mktemp("empty"))
-    store.connect().search_experiments()
-    return store.database
-
-
-@pytest.fixture
-def home(tmp_path, empty_database):
-    shutil.copy(empty_database, tmp_path)
-    return tmp_path
+FID = dict.fromkeys(FAMILIES, 19) | {
+    "white": 20,
+    "power_law": 15,
+    "exp_decay": 17,
+    "band_pass": 25,
+    "two_band": 10,
+}
 
 
 @pytest.fixture(autouse=True)

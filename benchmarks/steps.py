@@ -1,0 +1,205 @@
+"""How many steps `spectral` with a searched operator needs to reach the FID of two white-noise baselines.
+
+    python -m benchmarks.steps run --folder DIR --dataset cifar10 --dataset fashion-mnist --dataset quickdraw
+    python -m benchmarks.steps report --folder DIR
+
+Every training is kept in DIR as it ends, so the first command resumes.
+"""
+
+import argparse
+import json
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import freqdiff
+from benchmarks.edm import Edm
+from freqdiff.data.treatment import to_pixels
+from freqdiff.files import digest, write_json
+from freqdiff.noise.forms import parse_operator
+from freqdiff.runtime.local import KEEP_FREED_MEMORY
+from freqdiff.runtime.placement import this_machine
+from freqdiff.settings.presets import override
+from freqdiff.training.building import new_process
+from freqdiff.training.model import Diverged
+from freqdiff.training.randomness import derive_seed
+from freqdiff.training.trainer import Trainer
+from freqdiff.tuning.request import Request
+
+# All fixed before any result was seen. The rate is constant, so a checkpoint is also a shorter run's end.
+SHARED = {
+    "network": {"widths": [16, 24], "unshuffle": 2},
+    "train": {"batch": 8, "optimizer": "adam", "cooldown": 0, "ema": 0.999},
+    "run.device": "cpu",
+}
+ROUGH = {"eval": {"samples": 200, "steps": 14}}
+FULL = {"eval": {"samples": 100, "references": 300, "input_size": 299, "steps": 14}}
+WARMUP_STEPS = 20
+RATES, TUNING_STEPS = (2e-3, 5e-3, 1.25e-2), 800
+FAMILIES, TRIALS, GAIN_TRIALS, SEARCH_STEPS = "power_law,data_matched", 8, 5, 400
+SEEDS = 3
+CHECKPOINTS = {
+    "ddpm": (1600, 3200, 6400),
+    "edm": (1600, 3200, 6400),
+    "searched": (400, 800, 1600, 3200),
+    "white": (800, 1600),
+    "gain": (800,),
+}
+
+
+@dataclass(frozen=True)
+class Training:
+    dataset: str
+    arm: str
+    recipe: str
+    spec: str
+    rate: float
+    seed: int
+    checkpoints: tuple[int, ...]
+    final: bool  # scored at 299 px on both splits; otherwise at 75 px on validation
+
+    def path(self, folder):
+        return folder / "trainings" / f"{digest(asdict(self))[:12]}.json"
+
+
+@cache
+def prepared(dataset, final):
+    options = {"preset": "quick", "settings": SHARED | (FULL if final else ROUGH), "local": True}
+    return Request.check(dataset, options).prepare()
+
+
+def schedule(steps, rate):
+    return {"train.steps": steps, "train.lr": rate, "train.warmup": WARMUP_STEPS / steps}
+
+
+def train(training, folder):
+    if (path := training.path(folder)).exists():
+        return json.loads(path.read_text())
+    torch.set_num_threads(1)
+    data = prepared(training.dataset, training.final)
+    changes = {"recipe": "ddpm" if training.recipe == "edm" else training.recipe}
+    settings = override(data.settings, changes | schedule(training.checkpoints[-1], training.rate))
+    process = new_process(
+        settings, data.protocol.fitted(parse_operator(training.spec)), data.protocol.spectrum()
+    )
+    process = replace(process, recipe=Edm()) if training.recipe == "edm" else process
+    seed = derive_seed(training.arm, training.final, training.seed)
+    trainer = Trainer(np.asarray(data.dataset.train), process, settings, seed, torch.device("cpu"))
+    scorers = {split: data.scorer(split) for split in ("validation", "test")[: 1 + training.final]}
+    curve, seconds = [], 0.0
+    for stop in training.checkpoints:
+        started = time.process_time()
+        while trainer.steps_done < stop:
+            trainer.step()
+        seconds += time.process_time() - started
+        curve.append({"step": stop, "seconds": seconds} | fids(trainer.average, seed, scorers))
+    write_json(path, result := asdict(training) | {"data": data.dataset.name, "curve": curve})
+    print(data.dataset.name, training.arm, training.spec, training.rate, curve, flush=True)
+    return result
+
+
+def fids(model, seed, scorers):
+    scoring = model.settings.eval
+    try:
+        images = to_pixels(torch.cat(list(model.batches(scoring.samples, seed, scoring.steps))))
+    except Diverged:
+        return dict.fromkeys(scorers, 1e9)
+    features = scorers["validation"].network.features(images, images.device)
+    return {split: scorer.score(images, features)["fid"] for split, scorer in scorers.items()}
+
+
+def train_all(trainings, folder):
+    """A process for each core, the longest trainings first."""
+    os.environ.update(KEEP_FREED_MEMORY)
+    trainings = sorted(trainings, key=lambda training: (training.seed, -training.checkpoints[-1]))
+    with ProcessPoolExecutor(this_machine().cores, get_context("spawn")) as pool:
+        return list(pool.map(train, trainings, [folder] * len(trainings)))
+
+
+def tuned_rates(datasets, folder):
+    """The same grid and length for each recipe. Where its best is at an end, the grid grows that way."""
+    grids = {(dataset, recipe): list(RATES) for dataset in datasets for recipe in ("ddpm", "edm", "spectral")}
+    for _ in range(3):
+        trainings = [
+            Training(dataset, recipe, recipe, "white", rate, 0, (TUNING_STEPS,), False)
+            for (dataset, recipe), rates in grids.items()
+            for rate in rates
+        ]
+        results = sorted(train_all(trainings, folder), key=lambda result: -result["curve"][0]["validation"])
+        best = {(result["dataset"], result["recipe"]): result["rate"] for result in results}
+        for key, rates in grids.items():
+            rates += [best[key] * 2.5] * (best[key] == max(rates)) + [best[key] / 2.5] * (
+                best[key] == min(rates)
+            )
+    return best
+
+
+def searched(dataset, rate, folder):
+    """The product's own search, for a shape and for `gain` alone."""
+    if (path := folder / "searches" / f"{digest(dataset, rate)[:12]}.json").exists():
+        return json.loads(path.read_text())
+    (gain_only := folder / "gain.yaml").write_text(
+        "family: white\nparameters: {gain: {low: 0.25, high: 4, log: true}}"
+    )
+    settings = SHARED | ROUGH | schedule(SEARCH_STEPS, rate) | {"confirm.seeds": 0, "run.evaluations": 1}
+    options = {
+        "preset": "quick",
+        "recipe": "spectral",
+        "settings": settings,
+        "home": folder / "home",
+        "local": True,
+    }
+    shape = freqdiff.search(dataset, FAMILIES, trials=TRIALS, **options)
+    gain = freqdiff.search(dataset, space=gain_only, trials=GAIN_TRIALS, **options)
+    found = {
+        "data": shape.findings.protocol.subject,
+        "searched": str(shape.operator),
+        "gain": str(gain.operator),
+    }
+    write_json(path, found := found | {"steps": TRIALS * SEARCH_STEPS})
+    return found
+
+
+def run(datasets, folder):
+    rates, trainings = tuned_rates(datasets, folder), []
+    for dataset in datasets:
+        found = searched(dataset, rates[dataset, "spectral"], folder)
+        for split in "validation", "test":
+            prepared(dataset, True).scorer(split)  # once, and not in every process
+        for arm, checkpoints in CHECKPOINTS.items():
+            recipe = arm if arm in ("ddpm", "edm") else "spectral"
+            trainings += [
+                Training(
+                    dataset,
+                    arm,
+                    recipe,
+                    found.get(arm, "white"),
+                    rates[dataset, recipe],
+                    seed,
+                    checkpoints,
+                    True,
+                )
+                for seed in range(SEEDS)
+            ]
+    train_all(trainings, folder)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("action", choices=["run", "report"])
+    parser.add_argument("--folder", type=Path, required=True)
+    parser.add_argument("--dataset", action="append", default=[])
+    arguments = parser.parse_args()
+    if arguments.action == "run":
+        arguments.folder.mkdir(parents=True, exist_ok=True)
+        run(arguments.dataset, arguments.folder.absolute())
+    from benchmarks.steps_report import report
+
+    report(arguments.folder)
