@@ -45,7 +45,7 @@ def sample_unet(
     bounded = pictures or bool(
         -1 <= images.min() <= images.max() <= 1 and scheduler.config.get("clip_sample")
     )
-    process = Process(operator, spectrum, schedule, recipe, bounded=bounded)
+    process = Process(operator, spectrum, schedule, recipe, bounded=bounded, pictures=bounded)
     white = torch.randn(n, *images.shape[1:], generator=generator, device=unet.device)
     was_training = unet.training
     try:
@@ -53,7 +53,7 @@ def sample_unet(
         samples = process.on(unet.device).reverse(
             lambda x, t: unet(x.to(unet.dtype), t).sample,
             white,
-            schedule.timesteps(steps),
+            process.timesteps(steps),
             sampler,
             generator,
         )

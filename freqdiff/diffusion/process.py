@@ -15,7 +15,9 @@ from freqdiff.diffusion.samplers import SAMPLERS
 from freqdiff.noise.amplitudes import Amplitudes
 from freqdiff.noise.grid import filtered, half_plane
 from freqdiff.noise.operator import Operator
-from freqdiff.noise.schedule import Schedule
+from freqdiff.noise.schedule import HIGHEST_START, Schedule
+
+DROWNED_SNR = 0.25
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Process:
     recipe: Recipe = field(default_factory=Epsilon)
     omitted: Sequence[Band] = ()
     bounded: bool = True  # whether the images lie in [−1, 1], once any omitted band is back
+    pictures: bool = True
 
     def kept(self) -> Tensor | None:
         return kept_frequencies(self.omitted, *self.spectrum.mean.shape[-2:])
@@ -40,6 +43,18 @@ class Process:
         """The highest SNR left at T. Above 1 the start, not the model, draws that frequency."""
         sigma = self.schedule.sigma[-1]
         return float((self.spectrum.power / (sigma * self.amplitudes().at(sigma)) ** 2).max())
+
+    def timesteps(self, count: int) -> Tensor:
+        """Those that a sampler visits.
+
+        An error in ε reaches x̂_0 multiplied by σ, and values have no range to hold it. So they start no
+        higher than they must: where noise so drowns every frequency that the Gaussian start is right.
+        """
+        if self.pictures:
+            return self.schedule.timesteps(count)
+        weakest = torch.stack(self.amplitudes().ends).amin(0)
+        drowned = float((self.spectrum.power / weakest**2 / DROWNED_SNR).max().sqrt())
+        return self.schedule.timesteps(count, min(drowned, HIGHEST_START))
 
     def on(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> "Diffusion":
         return Diffusion(self, torch.device(device), dtype)

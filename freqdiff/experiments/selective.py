@@ -22,9 +22,9 @@ METHODS = {
     "control": (False, "control_"),
 }
 LEGEND = (
-    "white: trained on the corrupted images. omit: trained and sampled without the band. omit + refill: the "
-    "same samples with the band refilled, which is what --omit gives. control: the white model's samples, "
-    "filtered and refilled in the same way afterwards."
+    "white: trained on the corrupted images. omit: trained and sampled without the band, each step kept to "
+    "what an image in the pixel range could give. omit + refill: the same samples with the band refilled, "
+    "which is what --omit gives. control: the white model's samples, filtered and refilled afterwards."
 )
 
 

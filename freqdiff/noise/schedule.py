@@ -28,12 +28,12 @@ class Schedule:
     def sigma(self) -> Tensor:
         return (1 / self.alpha_bar - 1).sqrt()
 
-    def timesteps(self, count: int) -> Tensor:
-        """`count` distinct timesteps from the top down to 0, as evenly spaced in log σ as whole ones get.
+    def timesteps(self, count: int, highest: float = HIGHEST_START) -> Tensor:
+        """`count` distinct timesteps from σ = `highest` down, as evenly spaced in log σ as whole ones get.
 
         Even spacing in t leaves an error that depends on the operator, and could pick a search's winner.
         """
-        log_sigma = self.sigma[: max(2, int((self.sigma <= HIGHEST_START).sum()))].log()
+        log_sigma = self.sigma[: max(2, int((self.sigma <= highest).sum()))].log()
         count = min(count, len(log_sigma))
         targets = torch.linspace(log_sigma[0], log_sigma[-1], count, dtype=log_sigma.dtype)
         # Near t = 0 several targets round to one timestep: push those apart.

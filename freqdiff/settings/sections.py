@@ -57,7 +57,7 @@ class EvalSettings(Section):
     @field_validator("extractor", "decoder")
     @classmethod
     def _as_absolute_path(cls, named: str | None) -> str | None:
-        return str(Path(str(named)).expanduser().absolute()) if names_a_file(named) else named
+        return str(Path(str(named)).expanduser().resolve()) if names_a_file(named) else named
 
     @model_validator(mode="after")
     def _extractor_takes_the_size(self) -> Self:

@@ -1,6 +1,7 @@
 """A ledger's runs in MLflow. Every step can be repeated, so any crash is mended by doing it again."""
 
 import json
+import re
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -92,8 +93,8 @@ class Mirror:
         now = int(1000 * time.time())
         self.client.log_batch(
             run_id,
-            [Metric(name, value, now, step) for (name, step), value in points.items()],
-            [Param(name, str(value)) for name, value in params.items()],
+            [Metric(_key(name), value, now, step) for (name, step), value in points.items()],
+            [Param(_key(name), str(value)) for name, value in params.items()],
             [RunTag(name, str(value)) for name, value in tags.items()],
         )
 
@@ -172,6 +173,11 @@ def runs_of(client: Any, experiment_id: str, ledger: Ledger) -> Iterator[Any]:
         yield from page
         if not (token := page.token):
             return
+
+
+def _key(name: str) -> str:
+    """Users name files, parameters and scores more freely than MLflow allows."""
+    return re.sub(r"[^\w.: -]", "_", name)
 
 
 def _metric_name(run: Run, curve: str) -> str:

@@ -29,7 +29,9 @@ def new_process(settings: Settings, operator: Operator, spectrum: Spectrum, pict
         Spectral() if settings.recipe == "spectral" else PREDICTING[config.get("prediction_type", "epsilon")]
     )
     bounded = pictures and config.get("clip_sample", True) and not settings.band.leaves_corruption
-    return Process(operator, spectrum, schedule_for(settings), recipe, settings.band.omitted, bounded)
+    return Process(
+        operator, spectrum, schedule_for(settings), recipe, settings.band.omitted, bounded, pictures
+    )
 
 
 def schedule_for(settings: Settings) -> Schedule:

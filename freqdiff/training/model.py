@@ -55,7 +55,7 @@ class Model:
         """`count` signals in all, on the network's device. `share` picks one worker's batches."""
         device = next(self.network.parameters()).device
         shape = self.process.spectrum.mean.shape
-        diffusion, timesteps = self.process.on(device), self.process.schedule.timesteps(steps)
+        diffusion, timesteps = self.process.on(device), self.process.timesteps(steps)
         size = max(1, PIXELS_A_BATCH.get(device.type, PIXELS_A_BATCH["cpu"]) // shape[1:].numel())
 
         def predict(x: Tensor, t: Tensor) -> Tensor:

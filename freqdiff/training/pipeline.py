@@ -70,7 +70,7 @@ def export_model(model: Model, out: Path) -> None:
     require_empty(out)
     process = {
         "operator": operator_json(model.process.operator),
-        "settings": model.settings.model_dump(mode="json", exclude={"run": True, "own": {"weights"}}),
+        "settings": model.settings.model_dump(mode="json", exclude={"run"}),
         "units": model.units and model.units.as_json(),
         "spectrum": b64encode(save(vars(model.process.spectrum))).decode(),
     }

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal
 
+from freqdiff.user_code import names_a_file
+
 if TYPE_CHECKING:
     from freqdiff.noise.operator import Operator
 
@@ -81,4 +83,6 @@ def spec_among(operator: "Operator", size: tuple[int, int] | None, named: Mappin
 def _operator(spec: str, saved: str) -> "Operator":
     from freqdiff.noise import forms  # processes that only pass runs on need no torch
 
-    return forms.operator_from_json(json.loads(saved)) if saved else forms.parse_operator(spec)
+    if saved or names_a_file(spec):  # a stored run never runs a file that it names
+        return forms.operator_from_json(json.loads(saved or "{}"))
+    return forms.parse_operator(spec)

@@ -32,6 +32,8 @@ class Evaluate:
             raise InputError(f"{self.target} does not exist: give a model's folder, or images.")
         self.is_model = (self.target / MODEL_FILE).is_file()
         base = saved_settings(self.target, flagged_changes(options)) if self.is_model else None
+        if base and not {"eval.extractor", "eval.decoder"} & flagged_changes(options).keys():
+            _refuse_code_that_came_with(self.target, base.eval.own_function)
         if base and (preset := options.get("preset")):
             own = base.eval.model_dump(include={"extractor", "decoder"}) if base.eval.own_function else {}
             base = base.model_copy(update={"eval": preset_settings(preset).eval.model_copy(update=own)})
@@ -78,6 +80,15 @@ class Evaluate:
             if model.units and dataset.units and model.units != dataset.units:
                 signal = torch.from_numpy(dataset.units.normalise(model.units.restore(signal.cpu().numpy())))
             yield signal
+
+
+def _refuse_code_that_came_with(model: Path, function: str | None) -> None:
+    """A model's settings may name a function. Only one that stayed where its owner kept it runs unasked."""
+    stored = read_about(model)["settings"].get("eval", {}).values()
+    if function and (function not in stored or Path(function).is_relative_to(model.resolve())):
+        raise InputError(
+            f"this model asks to be scored by {function}: if you trust that file, name it with --set."
+        )
 
 
 class Judge:

@@ -60,7 +60,10 @@ class Train:
 
         def keep(ending: Report) -> None:
             scores = {name: ending.run.score(name) for name in SCORES}
-            stored = about | {"validation": scores, "settings": settings.model_dump(exclude={"run"})}
+            stored = about | {
+                "validation": scores,
+                "settings": settings.model_dump(exclude={"run": True, "own": {"weights"}}),
+            }
             stored |= {"units": units.as_json()} if (units := prepared.dataset.units) else {}
             save_model(self.out, ending, self.operator, prepared.protocol.spectrum(), stored)
 

@@ -6,11 +6,22 @@ import sys
 
 import pytest
 
-from tests.nodes import RAY, own_network
-from tests.support import ROOT
+from tests.nodes import HEAD, RAY, own_network
+from tests.support import ROOT, TINY
 
 SHORT = ["--family", "power_law", "--trials", "2", "--set", "confirm.seeds=0"]
 SAVING = ["--set", "train.steps=300", "--set", "run.checkpoint_seconds=0"]
+OWN_MODULE = """import os, torch
+def make(judge):
+    def objective(operator, seed):
+        images = judge.train_images[:16] if operator.parameters.get("alpha") else torch.randn(16, 1, 32, 32)
+        return judge(images) | {"sees_the_module": os.path.exists(__file__)}
+    return objective
+"""
+OWN_SCRIPT = f"""import json, freqdiff, scores
+objective = scores.make(freqdiff.Judge("mnist-5k", settings={{"eval": {TINY["eval"]}}}))
+print(json.dumps(freqdiff.search(objective=objective, family="power_law", trials=2).as_json()))
+"""
 
 
 @pytest.fixture
@@ -94,3 +105,13 @@ def test_a_head_with_no_worker_asks_for_gpus_and_does_not_wait_for_ever(nodes, s
     assert "preset standard" in driver.err.read_text()
     assert "no worker came in 0.5 minutes" in driver.err.read_text()
     assert (shell.folder / "freqdiff-runs/searches").is_dir()
+
+
+def test_an_own_objective_reaches_a_node_that_lacks_its_module(nodes, shell):
+    nodes.head("--num-cpus=0", "--include-dashboard=false")
+    nodes.worker("--num-cpus=1")
+    (shell.folder / "scores.py").write_text(OWN_MODULE)
+    (shell.folder / "mine.py").write_text(OWN_SCRIPT)
+    result = nodes.start(sys.executable, "mine.py", RAY_ADDRESS=f"{HEAD}:6379").result()
+    assert result["verdict"] == "better"
+    assert {run["curves"]["sees_the_module"][0][1] for run in shell.runs().values()} == {0}

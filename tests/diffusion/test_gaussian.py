@@ -102,6 +102,13 @@ def test_the_start_holds_what_is_left_of_the_images_at_t(gaussian):
     assert ((waves(start, gaussian).abs() ** 2).mean(0) / expected - 1).abs().max() < 0.07
 
 
+def test_values_start_as_low_as_the_gaussian_start_allows(gaussian):
+    faint = replace(gaussian, power=gaussian.power.clamp(max=9))
+    assert Process(White(), faint).timesteps(8)[0] == 999
+    first = Process(White(gain=2), faint, pictures=False).timesteps(8)[0]
+    assert SCHEDULE.sigma[first] == pytest.approx(3, rel=0.01)
+
+
 def test_measuring_recovers_a_known_spectrum(gaussian):
     faint = Spectrum(gaussian.mean / 10, gaussian.axes, gaussian.power.clamp(max=50) / 1000)
     white = torch.randn(8000, 3, *SIZE, generator=torch.Generator().manual_seed(0))

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -88,3 +89,20 @@ def test_an_edited_extractor_is_not_scored_against_stale_features(latents):
     assert latents("blurred.npy", extractor="my.py:moments").fid == pytest.approx(4 * before, rel=1e-3)
     with pytest.raises(InputError, match=r"should decode to \(N, 1 or 3, H, W\), not \(\d+, 8\)"):
         latents("blurred.npy", decoder="my.py:moments")
+
+
+def test_a_model_cannot_bring_code_to_run(latents):
+    freqdiff.train(
+        "latents.npy",
+        "white",
+        "model",
+        recipe="spectral",
+        settings=TINY | {"eval.extractor": "my.py:moments"},
+    )
+    assert "my.py:moments" in freqdiff.evaluate("model", "latents.npy").measured
+    about = json.loads(Path("model/model.json").read_text())
+    about["settings"]["eval"]["extractor"] = "model/theirs.py:moments"
+    Path("model/model.json").write_text(json.dumps(about))
+    Path("model/theirs.py").write_text("raise SystemExit")
+    with pytest.raises(InputError, match="if you trust that file"):
+        freqdiff.evaluate("model", "latents.npy")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from freqdiff import FreqdiffError
+from freqdiff.noise.families import FAMILIES
 from freqdiff.noise.forms import Shipped
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.run import Report
@@ -49,9 +50,9 @@ def test_the_search_leaves_a_region_that_diverges(explored):
 
 
 def test_auto_tries_every_family_and_favours_the_best(explored):
-    study = explored(find_spaces("auto", None), lambda p: 10 if p["family"] == "exp_decay" else 20, 14)
+    study = explored(find_spaces("auto", None), lambda p: 10 if p["family"] == "exp_decay" else 20, 22)
     counts = Counter(run.group for run in study.ledger.of_role("trial"))
-    assert set(counts) == {"baseline", "power_law", "exp_decay", "band_pass", "two_band"}
+    assert set(counts) == {"baseline", *FAMILIES} - {"white"}
     assert counts.most_common(1)[0][0] == "exp_decay"
     assert study.choices()["candidate"].startswith("exp_decay")
 
