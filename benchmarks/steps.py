@@ -22,13 +22,13 @@ import torch
 import freqdiff
 from benchmarks.edm import Edm
 from freqdiff.data.treatment import to_pixels
+from freqdiff.errors import Diverged
 from freqdiff.files import digest, write_json
 from freqdiff.noise.forms import parse_operator
 from freqdiff.runtime.local import KEEP_FREED_MEMORY
 from freqdiff.runtime.placement import this_machine
 from freqdiff.settings.presets import override
 from freqdiff.training.building import new_process
-from freqdiff.training.model import Diverged
 from freqdiff.training.randomness import derive_seed
 from freqdiff.training.trainer import Trainer
 from freqdiff.tuning.request import Request

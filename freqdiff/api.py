@@ -146,6 +146,8 @@ def load_operator(
 
         power = Spectrum.of_users(images).power
         found = found.fixed_at((power.shape[1], power.shape[2]), power)
+    if carry not in (None, "formula") and not found.size:
+        raise InputError(f"{found} records no size to carry from: add one, as in power_law:alpha=-1,size=32.")
     return replace(found, carry=carry) if carry else found
 
 

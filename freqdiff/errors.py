@@ -12,6 +12,10 @@ class InputError(FreqdiffError, ValueError):
     """Something the user gave is wrong. The message names it and the remedy; the command exits with 2."""
 
 
+class Diverged(FreqdiffError):
+    """A loss, samples or their features are no longer finite. In a trial this is an ending, not an error."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest one as a suggestion."""
     known = list(known)

@@ -115,6 +115,8 @@ def of_inspection(result: Inspection, flags: Flags) -> str:
     lines.append(f"The most signal left at T is an SNR of {drowning.worst_final_snr:.2g}. {left}".strip())
     lines += ["", "Bands of excess power" if result.bands else "No narrow band has excess power."]
     lines += [f"  {e.band}  {e.ratio:,.0f} times the power around it" for e in result.bands]
+    if result.may_be_shrunk:
+        lines.append("Shrinking images hides fine patterns. If yours are larger, add --set data.crop=true.")
     lines += ["", f"Suggested for recipe {result.recipe}. A search tries its family's first."]
     lines += [f"  {operator}" for operator in result.suggestions]
     lines += ["", f"Figure: {Path(flags['out'], 'inspection.png')}"] if flags.get("out") else []

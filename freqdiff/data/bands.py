@@ -59,16 +59,6 @@ class BandSettings(Section):
         return tuple(Band(*map(float, part.split(":"))) for part in (self.omit or "").split(",") if part)
 
     @property
-    def leaves_corruption(self) -> bool:
-        """Whether the model learns some of the corruption, which takes images out of the pixel range."""
-        if not self.corruption:
-            return False
-        reached, high = self.corruption[0]
-        for band in self.omitted:
-            reached = max(reached, band.high) if band.low <= reached else reached
-        return reached < high
-
-    @property
     def on_references(self) -> "BandSettings":
         """What is done to the real images that are scored against. Only `corrupt` leaves clean ones."""
         return BandSettings(omit=None if self.corrupt else self.omit)

@@ -115,9 +115,8 @@ def _check_enough(
         remedy = f"add to the {smallest} split that it came with, or remove that split"
     elif settings.crop:
         found, remedy = f"the patches of {counted(groups, 'image')}", "add images"
-    if (
-        channels >= FEWEST_IN_A_SPLIT and not settings.axes
-    ):  # ImageJ and OME call a plain stack's planes channels
+    # ImageJ and OME call a plain stack's planes channels.
+    if channels >= FEWEST_IN_A_SPLIT and not settings.axes:
         remedy += f", or set data.axes=NHW if its {channels:,} channels are images"
     raise InputError(
         f"too few images in {source.name}: {found} leave {distinct[smallest]} for the {smallest} split, "

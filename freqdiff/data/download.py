@@ -31,9 +31,8 @@ def download(
                 _append_rest(url, partial, headers, advance)
                 break
             except requests.RequestException as error:
-                if (
-                    partial.stat().st_size <= furthest
-                ):  # a connection is retried for as long as it gets further
+                # A connection is retried for as long as it gets further.
+                if partial.stat().st_size <= furthest:
                     raise DownloadFailed(_cause(url, error)) from None
                 furthest = partial.stat().st_size
         if checksum and _checksum(partial, checksum.partition(":")[0]) != checksum:

@@ -111,7 +111,7 @@ def _peaks(spectrum: Spectrum, r: np.ndarray) -> list[Excess]:
         pair = np.roll(power, (y, x), (0, 1)) * np.roll(power, (-y, -x), (0, 1))
         np.maximum(around, np.sqrt(pair), out=around)
     ratio = np.where(cycles_per_pixel(*r.shape).numpy() * min(r.shape) > 2, power / around, 0)
-    reach = 2**0.5 / min(r.shape)  # one bin, as far as a pattern between two bins mostly leaks
+    reach = 1.5 * 2**0.5 / min(r.shape)  # in radius, past the bin on either side, into which a pattern leaks
     strongest = np.argsort(-ratio, axis=None)[: int((ratio > LEAST_PEAK).sum())]
     return [
         Excess(Band(round(max(0, centre - reach), 3), round(min(1, centre + reach), 3)), float(height))

@@ -63,6 +63,13 @@ class Treatment:
             signal = signal + filtered(_fixed_noise(numbers, images.shape[1:]), self.corruption)
         return signal if self.kept is None else filtered(signal, self.kept)
 
+    @property
+    def leaves_corruption(self) -> bool:
+        """Whether a model learns some of the corruption, which takes images out of the pixel range."""
+        if self.corruption is None:
+            return False
+        return self.kept is None or bool((self.corruption * self.kept).any())
+
     def chunks(self, images: np.ndarray | Tensor, split: str = "train") -> Iterator[Tensor]:
         size = max(1, VALUES_A_CHUNK // int(np.prod(images.shape[1:])))
         for start in range(0, len(images), size):

@@ -1,7 +1,7 @@
 """Users' diffusers configs, checked and built."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from textwrap import shorten
@@ -32,9 +32,13 @@ def build_unet(config: Mapping[str, Any]) -> UNet2DModel:
 def build_scheduler(config: Mapping[str, Any]) -> DDPMScheduler:
     """Any scheduler that is defined by its βs trains as DDPM's does."""
     kind = getattr(diffusers, str(config.get("_class_name", "DDPMScheduler")), None)
-    if kind is None or "beta_schedule" not in inspect.signature(kind).parameters:
+    if not inspect.isclass(kind) or "beta_schedule" not in inspect.signature(kind).parameters:
         raise InputError(f"--scheduler is a {config['_class_name']}, which has no β schedule.")
-    scheduler = _build(DDPMScheduler, config, "--scheduler", also=kind)
+    if config.get("beta_schedule") == "cosine":
+        raise InputError(
+            "diffusers calls the cosine schedule squaredcos_cap_v2: write that as beta_schedule."
+        )
+    scheduler = _build(DDPMScheduler, config, "--scheduler", also=[kind, *DDPMScheduler._get_compatibles()])
     schedule_of(scheduler)
     return scheduler
 
@@ -70,13 +74,13 @@ def read_weights(path: Path, config: Mapping[str, Any]) -> dict[str, np.ndarray]
     return {name: value.numpy() for name, value in unet.state_dict().items()}
 
 
-def _build(kind: Any, config: Mapping[str, Any], flag: str, also: Any = None) -> Any:
+def _build(kind: Any, config: Mapping[str, Any], flag: str, also: Sequence[Any] = ()) -> Any:
     known = set(inspect.signature(kind).parameters)
-    excused = known | set(inspect.signature(also or kind).parameters)
+    excused = known.union(*(inspect.signature(other).parameters for other in also), ["_class_name"])
     for key in config.keys() - excused:
-        # diffusers ignores what it does not know. Old files do hold stale keys, but a near miss is a typo.
-        if get_close_matches(key, known, cutoff=0.85):
-            raise unknown(f"key of {flag},", key, known)
+        # diffusers ignores what it does not know. Files that it saved hold stale keys, but no near misses.
+        if "_class_name" not in config or get_close_matches(key, known, cutoff=0.85):
+            raise unknown(f"key of {flag},", key, sorted(known))
     try:
         return kind(**{key: value for key, value in config.items() if key in known})
     except Exception as error:  # it checks little, so a bad value can fail in any way

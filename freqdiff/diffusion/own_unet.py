@@ -12,7 +12,7 @@ from freqdiff.diffusion.configs import schedule_of
 from freqdiff.diffusion.process import Process
 from freqdiff.diffusion.recipes import PREDICTING
 from freqdiff.diffusion.samplers import SAMPLERS
-from freqdiff.errors import FreqdiffError, InputError, unknown
+from freqdiff.errors import Diverged, InputError, unknown
 from freqdiff.noise.operator import Operator
 
 
@@ -60,5 +60,5 @@ def sample_unet(
     finally:
         unet.train(was_training)
     if not samples.isfinite().all():
-        raise FreqdiffError("the U-Net's samples are not finite: its training has diverged.")
+        raise Diverged("the U-Net's samples are not finite: its training has diverged.")
     return to_pixels(samples) if pictures else samples

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from PIL import Image
@@ -40,7 +41,9 @@ def selective(dataset: Dataset, band: BandSettings, white: Path | None, omitting
     images = dataset.train[:GRID_IMAGES]
     real = {"original": BandSettings(), band.describe(): band}
     grids = {
-        title: grid(torch.cat(list(Treatment.of(bands, images.shape[2:]).chunks(images))))
+        title: grid(
+            torch.cat(list(Treatment.of(bands, images.shape[2:]).chunks(images))), dataset.units is None
+        )
         for title, bands in real.items()
     }
     for title, path in ("samples: white noise", white), ("samples: band omitted and refilled", omitting):
@@ -53,7 +56,7 @@ def selective(dataset: Dataset, band: BandSettings, white: Path | None, omitting
     return figure
 
 
-def forward(panels: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
+def forward(panels: Mapping[str, tuple[Tensor, Tensor]], pictures: bool) -> Figure:
     """For each noise, (T, C, H, W) frames over their (T, H, W) power spectra, and those along the radius."""
     count = len(FORWARD_TIMESTEPS)
     figure = Figure(figsize=(13, 3.1 * len(panels)), layout="constrained")
@@ -63,7 +66,7 @@ def forward(panels: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
         cells = row.add_gridspec(2, count + 1, width_ratios=[1] * count + [2.6])
         profile = row.add_subplot(cells[:, -1])
         for column, (t, frame, power) in enumerate(
-            zip(FORWARD_TIMESTEPS, viewable(frames), spectra, strict=True)
+            zip(FORWARD_TIMESTEPS, viewable(frames, pictures), spectra, strict=True)
         ):
             show(row.add_subplot(cells[0, column]), np.asarray(frame.convert("RGB")), f"t = {t}")
             scale = LogNorm(1e-3, 30, clip=True)
@@ -77,6 +80,7 @@ def forward(panels: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
             profile.plot(
                 *radial_profile(power), color=str(0.8 * (1 - column / (count - 1))), label=f"t = {t}"
             )
+        row.colorbar(ScalarMappable(scale, "magma"), ax=row.axes[-1], label="power")
         profile.set(xlabel=RADIUS_LABEL, ylabel="power", yscale="log")
         profile.legend(fontsize=6, ncols=2)
         row.suptitle(title)

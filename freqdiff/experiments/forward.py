@@ -34,13 +34,20 @@ class Figure2(Experiment):
                 frames.append(noisy[0].clone())
                 spectra.append(torch.fft.fft2(noisy, norm="ortho").abs().square().mean((0, 1)))
                 radii, columns[f"{name} t={t}"] = radial_profile(spectra[-1])
-            panels[f"{name}: {operator}"] = torch.stack(frames), torch.stack(spectra)
+            panels[name if operator.is_white else f"{name} frequencies: {operator}"] = (
+                torch.stack(frames),
+                torch.stack(spectra),
+            )
         columns = {"radius": radii} | columns
         rows = [
             {title: float(values[ring]) for title, values in columns.items()} for ring in range(len(radii))
         ]
         note = (
             f"For each noise: one image, and the mean power spectrum of {len(images)}, DC in the centre. "
-            "The CSV holds the power in each ring. Unit white noise has power 1."
+            "The schedule is DDPM's. The CSV holds the power in each ring; unit white noise has power 1."
         )
-        return Outcome([Sheet("", rows)], [note], {self.name: figures.forward(panels)})
+        return Outcome(
+            [Sheet("", rows)],
+            [note],
+            {self.name: figures.forward(panels, results.protocol.dataset.units is None)},
+        )

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from freqdiff.errors import InputError
+from freqdiff.errors import Diverged, InputError
 from freqdiff.files import atomically, cache_dir, digest
 from freqdiff.metrics.features import Images
 from freqdiff.metrics.lenses import Extractor
@@ -18,10 +18,6 @@ from freqdiff.progress import progress_bar
 
 CACHE_VERSION = 2  # raise it when a feature's or a metric's definition changes
 Runner = Callable[[Callable[[], Any]], Any]  # calls a function: here, or on a worker that has a GPU
-
-
-class NonFiniteFeatures(ArithmeticError):
-    """The images have no score: some of their features are NaN or infinite."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,5 +112,5 @@ def _check_images(images: Images, shape: tuple[int, ...], setting: str) -> None:
 def _finite(features: torch.Tensor) -> torch.Tensor:
     """One NaN crashes the whole process inside FID's eigenvalue routine."""
     if broken := int((~features.isfinite()).any(dim=1).sum()):
-        raise NonFiniteFeatures(f"{broken} of {len(features)} images have features that are not finite.")
+        raise Diverged(f"{broken} of {len(features)} images have features that are not finite.")
     return features

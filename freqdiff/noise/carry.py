@@ -17,9 +17,11 @@ def carried(w: Tensor, height: int, width: int, carry: Carry) -> Tensor:
     cycles_over = old if carry == "pixel" else torch.tensor([height, width])
     fy, fx = (torch.fft.fftfreq(side, dtype=w.dtype, device="cpu") for side in (height, width))
     bins = (torch.cartesian_prod(fy, fx) * cycles_over).clamp(-old / 2, old / 2)
-    # DC stands apart, as `dc_gain` does: the new low frequencies beside it must not inherit it.
-    bins = bins / bins.abs().amax(1, keepdim=True).clamp(1e-12, 1)
-    new = _bilinear(w, bins).view(height, width)
+    # DC stands apart, as `dc_gain` does: the new low frequencies beside it follow the old lowest ones.
+    smooth = w.clone()
+    smooth[0, 0] = _bilinear(w, torch.eye(2, dtype=w.dtype, device="cpu")).mean()
+    new = _bilinear(smooth, bins).view(height, width)
+    new[0, 0] = w[0, 0]
     mirrored = new.flip(0, 1).roll((1, 1), (0, 1))  # a Nyquist row stands for both +f and −f
     return ((new.square() + mirrored.square()) / 2).sqrt()
 

@@ -61,6 +61,8 @@ def parse_operator(text: str) -> Operator:
                 f"operator {text!r}: {pair!r} is not NAME=NUMBER, as in power_law:alpha=-0.5,dc_gain=2."
             ) from None
     rest = {name: given.pop(name) for name in ("size", "carry") if name in given}
+    if rest.get("carry", "formula") != "formula" and "size" not in rest:
+        raise InputError(f"operator {text!r} has a carry but no size to carry from: add one, as in size=32.")
     return find_family(family.strip()).operator(given, **rest)
 
 

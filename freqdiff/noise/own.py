@@ -23,7 +23,7 @@ class Own(Operator):
     family = "own"
     function: str  # as in `my.py:fn`
     arguments: tuple[tuple[str, float], ...] = ()
-    source: "Weighting | None" = field(default=None, compare=False, repr=False)
+    source: "Weighting | None" = field(default=None, repr=False)
 
     def shape(self, height: int, width: int) -> Tensor:
         return (self.table or self._evaluated(height, width)).values
@@ -101,6 +101,9 @@ class Weighting:
 
     def _call(self, fy: np.ndarray, fx: np.ndarray, arguments: Mapping[str, float]) -> np.ndarray:
         """It may be written for tensors or for NumPy, so it is offered one and then the other."""
+        arguments = {
+            name: int(v) if v.is_integer() else v for name, v in arguments.items()
+        }  # it may count with them
         function, errors = self.code.function, []
         for convert in torch.tensor, np.array:
             try:

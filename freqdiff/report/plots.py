@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,11 @@ from freqdiff.diffusion.drowning import Drowning
 from freqdiff.metrics.statistics import TYPICAL_SEED_SPREAD
 from freqdiff.noise.grid import radial_profile
 from freqdiff.noise.operator import Operator, Size
+from freqdiff.noise.own import Own
 from freqdiff.noise.schedule import sigma_of_timestep
 from freqdiff.report.findings import WHITE, Axis, Findings
 from freqdiff.training.grid import viewable
+from freqdiff.training.objective import SCORE
 from freqdiff.training.run import Run
 
 TRIAL_COLOUR, CANDIDATE_COLOUR, WHITE_COLOUR, DATA_COLOUR = "#3b6fb6", "#d9480f", "#6c757d", "#2b8a3e"
@@ -39,13 +42,7 @@ def weights_png(operator: Operator, size: Size | None) -> bytes:
     figure = Figure(figsize=(8, 2.8))
     figure.subplots_adjust(left=0.02, right=0.98, top=0.78, bottom=0.18)
     plane, profile, draw = figure.subplots(1, 3, width_ratios=[1, 1.5, 1])
-    show(
-        plane,
-        torch.fft.fftshift(w).numpy(),
-        "w, DC in the centre",
-        cmap="magma",
-        norm=LogNorm(0.05, 20, clip=True),
-    )
+    _show_plane(plane, w)
     profile.plot(*radial_profile(w), color=CANDIDATE_COLOUR)
     _plot_low_end(profile, operator, w.shape, CANDIDATE_COLOUR)
     profile.axhline(1, color=WHITE_COLOUR, linestyle=":")
@@ -58,8 +55,23 @@ def weights_png(operator: Operator, size: Size | None) -> bytes:
 
 
 def overview(findings: Findings, spectrum: Spectrum | None) -> Figure:
-    """The score against each parameter, w over the data's spectrum, and samples side by side."""
-    panels = len(findings.axes) + 1
+    """The score against each parameter, w over the data's spectrum, and samples side by side.
+
+    Of several families, only the candidate's gets its parameters shown.
+    """
+    families = list(dict.fromkeys(axis.family for axis in findings.axes))
+    winner = next((run.group for run in findings.trials if run.spec == findings.candidate), None)
+    draws = [partial(_score_by_family, findings=findings, families=families)] * (len(families) > 1)
+    draws += [partial(_score_against, findings=findings, axis=a) for a in findings.axes if a.family == winner]
+    size = findings.protocol.size or SIZE_SHOWN
+    draws.append(partial(weights_over_spectrum, operators=findings.compared, size=size, spectrum=spectrum))
+    # A user's own weights need not be radial, so the mean over a ring may hide what was searched.
+    draws += [
+        partial(_show_plane, w=op.weights(*size))
+        for op in findings.compared.values()
+        if op.family == Own.family
+    ]
+    panels = len(draws)
     columns = min(max(panels, len(findings.samples), 2), 3)
     plot_rows, sample_rows = math.ceil(panels / columns), math.ceil(len(findings.samples) / 2)
     figure = Figure(figsize=(11, 3.2 * plot_rows + 3 * sample_rows), layout="constrained")
@@ -67,16 +79,15 @@ def overview(findings: Findings, spectrum: Spectrum | None) -> Figure:
         2, squeeze=False, height_ratios=[3.2 * plot_rows, 3 * sample_rows or 0.01]
     ).flat
     plots = [top.add_subplot(plot_rows, min(panels, columns), n + 1) for n in range(panels)]
-    for plot, axis in zip(plots, findings.axes, strict=False):
-        _score_against(plot, findings, axis)
+    for plot, draw in zip(plots, draws, strict=True):
+        draw(plot)
     if findings.axes:
         plots[0].legend(fontsize=8)
-    weights_over_spectrum(plots[-1], findings.compared, findings.protocol.size or SIZE_SHOWN, spectrum)
     for number, (spec, path) in enumerate(findings.samples.items()):
         with Image.open(path) as grid:
             upper_half = np.asarray(grid.convert("RGB"))[: math.ceil(grid.height / 2)]
         show(bottom.add_subplot(sample_rows, 2, number + 1), upper_half, spec)
-    figure.suptitle(f"{findings.protocol.subject}: {findings.protocol.budget}", parse_math=False)
+    figure.suptitle(f"{findings.protocol.subject}, {findings.protocol.budget}", parse_math=False)
     return figure
 
 
@@ -118,20 +129,38 @@ def diffused(clean: Tensor, operator: Operator, t: int, seed: int = 0) -> Tensor
     return (clean + sigma * noise) / (1 + sigma**2) ** 0.5
 
 
+def _show_plane(plot: Axes, w: Tensor) -> None:
+    show(
+        plot,
+        torch.fft.fftshift(w).numpy(),
+        "w, DC in the centre",
+        cmap="magma",
+        norm=LogNorm(0.05, 20, clip=True),
+    )
+
+
+def _score_by_family(plot: Axes, findings: Findings, families: Sequence[str]) -> None:
+    runs = [run for run in findings.trials if run.group in families]
+    _mark_trials(plot, findings, runs, lambda run: families.index(run.group))
+    plot.set_xticks(range(len(families)), families, rotation=30, ha="right", fontsize=8)
+
+
 def _score_against(plot: Axes, findings: Findings, axis: Axis) -> None:
     runs = [run for run in findings.trials if run.group == axis.family]
+    _mark_trials(plot, findings, runs, lambda run: run.operator.parameters[axis.parameter])
+    plot.set_xlabel(f"{axis.family}: {axis.parameter}", parse_math=False)
+    plot.locator_params("x", nbins=5)
+    if axis.log and runs:
+        plot.set_xscale("log")
+        plot.xaxis.set(major_locator=LogLocator(subs=(1, 2, 3, 5)), minor_formatter=NullFormatter())
+        plot.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
 
+
+def _mark_trials(plot: Axes, findings: Findings, runs: Sequence[Run], x_of: Callable[[Run], float]) -> None:
     def mark(chosen: list[Run], label: str, **style: Any) -> None:
         if chosen:
-            x = [run.operator.parameters[axis.parameter] for run in chosen]
             y = [0.97 if (score := run.score(findings.metric)) is None else score for run in chosen]
-            plot.plot(
-                x,
-                y,
-                label=label,
-                ls="",
-                **style,
-            )
+            plot.plot(list(map(x_of, chosen)), y, label=label, ls="", **style)
 
     if band := _white_band(findings):
         plot.axhspan(*band[1:], color=WHITE_COLOUR, alpha=0.15, linewidth=0)
@@ -142,12 +171,7 @@ def _score_against(plot: Axes, findings: Findings, axis: Axis) -> None:
     mark(candidate, "candidate", marker="*", markersize=15, color=CANDIDATE_COLOUR)
     diverged = [run for run in runs if run.state == "diverged"]
     mark(diverged, "diverged", marker="x", color="black", transform=plot.get_xaxis_transform())
-    plot.set(xlabel=f"{axis.family}: {axis.parameter}", ylabel=f"validation {findings.metric.upper()}")
-    plot.locator_params("x", nbins=5)
-    if axis.log and runs:
-        plot.set_xscale("log")
-        plot.xaxis.set(major_locator=LogLocator(subs=(1, 2, 3, 5)), minor_formatter=NullFormatter())
-        plot.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    plot.set_ylabel("score" if findings.metric == SCORE else f"validation {findings.metric.upper()}")
 
 
 def _white_band(findings: Findings) -> tuple[float, float, float] | None:

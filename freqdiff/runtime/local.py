@@ -96,7 +96,9 @@ def _no_cloud_probe(scratch: Path) -> Iterator[None]:
 
 def _keep_worker_logs(scratch: Path, log: Path) -> None:
     with suppress(OSError), log.open("ab") as kept:
-        for path in sorted(scratch.glob("session_latest/logs/*.err")):
+        for path in sorted(
+            [*scratch.glob("session_latest/logs/*.err"), *scratch.glob("session_latest/logs/worker-*.out")]
+        ):
             kept.write(f"--- {path.name}\n".encode())
             with path.open("rb") as source:
                 shutil.copyfileobj(source, kept)

@@ -1,6 +1,7 @@
 """The process and the network that settings describe."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import nn
 
 from freqdiff.data.spectrum import Spectrum
+from freqdiff.data.treatment import Treatment
 from freqdiff.diffusion.process import Process
-from freqdiff.diffusion.recipes import PREDICTING, Recipe
+from freqdiff.diffusion.recipes import PREDICTING
 from freqdiff.diffusion.spectral import Spectral
 from freqdiff.errors import InputError
 from freqdiff.noise.operator import Operator
@@ -24,14 +26,12 @@ Weights = dict[str, np.ndarray]
 
 
 def new_process(settings: Settings, operator: Operator, spectrum: Spectrum, pictures: bool = True) -> Process:
-    config = settings.own.scheduler_config
-    recipe: Recipe = (
-        Spectral() if settings.recipe == "spectral" else PREDICTING[config.get("prediction_type", "epsilon")]
-    )
-    bounded = pictures and config.get("clip_sample", True) and not settings.band.leaves_corruption
-    return Process(
-        operator, spectrum, schedule_for(settings), recipe, settings.band.omitted, bounded, pictures
-    )
+    schedule, config = schedule_for(settings), settings.own.scheduler_config
+    predicting = PREDICTING[config.get("prediction_type", "epsilon")]
+    recipe = Spectral() if settings.recipe == "spectral" else predicting
+    corrupted = Treatment.of(settings.band, spectrum.mean.shape[1:]).leaves_corruption
+    bounded = pictures and config.get("clip_sample", True) and not corrupted
+    return Process(operator, spectrum, schedule, recipe, settings.band.omitted, bounded, pictures)
 
 
 def schedule_for(settings: Settings) -> Schedule:
@@ -78,13 +78,27 @@ def check_own_model(settings: Settings, shape: tuple[int, ...]) -> None:
         raise InputError(
             "the spectral recipe gives the network log σ, which a learned time embedding cannot take."
         )
+    try:
+        with torch.no_grad():
+            network(torch.zeros(2, *shape), torch.zeros(2, dtype=torch.long))
+    except RuntimeError as error:
+        raise InputError(
+            f"--unet builds, but cannot run on {shape} images: {str(error).splitlines()[0]}"
+        ) from None
 
 
 def starting_weights(settings: Settings) -> tuple[Weights, str]:
     """Those of `own.weights`, and their fingerprint."""
     from freqdiff.diffusion.configs import read_weights
 
-    weights = read_weights(Path(str(settings.own.weights)), settings.own.unet_config or {})
+    path = Path(str(settings.own.weights))
+    if (index := path / "model_index.json").is_file():
+        process = json.loads(json.loads(index.read_bytes()).get("process") or "{}")
+        if process.get("settings", {}).get("recipe") == "spectral":
+            raise InputError(
+                f"--weights {path} were trained under the spectral recipe, and predict neither ε nor v."
+            )
+    weights = read_weights(path, settings.own.unet_config or {})
     total = hashlib.sha256()
     for value in weights.values():
         total.update(value.tobytes())

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.data.units import Units
 from freqdiff.diffusion.process import Process
-from freqdiff.errors import InputError
+from freqdiff.errors import Diverged, InputError
 from freqdiff.files import folder_atomically, read_stamped, stamp, write_json
 from freqdiff.noise.forms import OPERATOR_FILE, read_operator, write_operator
 from freqdiff.noise.operator import Operator
@@ -29,10 +29,6 @@ MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 SPECTRUM_FILE = "spectrum.safetensors"
 PIXELS_A_BATCH = {"cpu": 100 * 32 * 32, "cuda": 1000 * 32 * 32}
-
-
-class Diverged(ArithmeticError):
-    """The loss or the samples are no longer finite."""
 
 
 @cache

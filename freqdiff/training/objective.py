@@ -2,8 +2,10 @@
 
 import math
 import random
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +17,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from freqdiff.errors import InputError
+from freqdiff.errors import Diverged, InputError
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.training.run import Report, Run
 
@@ -37,13 +39,14 @@ class ObjectiveTask:
     threads: int
 
     def trial(self, run: Run) -> Iterator[Report]:
-
         torch.set_num_threads(self.threads)
         run = replace(run, state="running", step=0, curves={}, error="")
         curves: dict[str, list[tuple[int, float]]] = {}
         started = reported = time.monotonic()
+        objective, modules = cloudpickle.loads(self.pickled)
+        sys.modules.update(modules)
         operator = run.operator.fixed_at(self.size) if self.size else run.operator
-        for step, scores in enumerate(_scores(cloudpickle.loads(self.pickled), operator, run), 1):
+        for step, scores in enumerate(_scores(objective, operator, run), 1):
             for name, value in scores.items():
                 if math.isfinite(value):
                     curves.setdefault(name, []).append((step, value))
@@ -60,18 +63,16 @@ class ObjectiveTask:
 
 
 def _scores(objective: Objective, operator: Operator, run: Run) -> Iterator[dict[str, float]]:
-
     seed = run.seed % 2**31  # which every library takes
-    for seeder in (
-        random.seed,
-        np.random.seed,
-        torch.manual_seed,
-    ):  # a reused worker's last run leaves no trace
+    # So that a reused worker's last run leaves no trace.
+    for seeder in random.seed, np.random.seed, torch.manual_seed:
         seeder(seed)
     before = SPLIT.set(run.split)
     try:
         answer = objective(operator, seed)
-        yield from map(_named, answer if isinstance(answer, Iterator) else [answer])
+        yield from map(_named, _to_its_end(answer) if isinstance(answer, Iterator) else [answer])
+    except Diverged:  # from our samplers or metrics
+        yield {SCORE: math.nan}
     except Exception as error:
         frames = [frame for frame in extract_tb(error.__traceback__) if frame.filename != __file__]
         if frames:
@@ -81,14 +82,25 @@ def _scores(objective: Objective, operator: Operator, run: Run) -> Iterator[dict
         SPLIT.reset(before)
 
 
+def _to_its_end(answers: Any) -> Iterator[Any]:
+    """What a generator yields, and then what it returns."""
+    if (returned := (yield from answers)) is not None:
+        yield returned
+
+
 def _named(answer: Any) -> dict[str, float]:
     """A number, or numbers by name, of which `score` or else `fid` is the one to minimise."""
     named: dict[Any, Any] = dict(answer) if isinstance(answer, Mapping) else {SCORE: answer}
     named[SCORE] = named.get(SCORE, named.get("fid"))
-    try:
-        return {str(name): float(value) for name, value in named.items()}
-    except (TypeError, ValueError, RuntimeError):
+    numbers = {}
+    for name, value in named.items():
+        with suppress(
+            TypeError, ValueError, RuntimeError
+        ):  # anything else beside the score is the user's own
+            numbers[str(name)] = float(value)
+    if SCORE not in numbers:
         raise InputError(
             f"the objective should give a number, or numbers by name with a 'score' or 'fid', "
             f"not {answer!r:.80}."
-        ) from None
+        )
+    return numbers

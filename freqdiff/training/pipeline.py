@@ -55,6 +55,8 @@ class ShapedNoisePipeline(DiffusionPipeline):
         model = Model.of(network, operator_from_json(about["operator"]), spectrum, settings, about)
         if model.units and output_type == "pil":
             raise InputError('this model draws values, not pictures: pass output_type="np" or "pt".')
+        if isinstance(generator, list):
+            raise InputError("give this pipeline one generator for the batch, not one for each image.")
         seed = torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu")
         steps = num_inference_steps or settings.eval.confirmation_steps
         images = torch.cat([model.images(signal) for signal in model.batches(batch_size, int(seed), steps)])

@@ -13,13 +13,12 @@ import torch
 from safetensors.torch import load, save
 
 from freqdiff.data.spectrum import Spectrum
+from freqdiff.errors import Diverged
 from freqdiff.files import stamp
-from freqdiff.metrics.scorer import NonFiniteFeatures
 from freqdiff.settings.sections import Settings
 from freqdiff.training.building import Weights, new_process
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.grid import GRID_IMAGES, grid_png
-from freqdiff.training.model import Diverged
 from freqdiff.training.reading import Finish, Reading
 from freqdiff.training.run import Report, Run
 from freqdiff.training.trainer import Trainer
@@ -77,7 +76,7 @@ class Trial:
     def __iter__(self) -> Iterator[Report]:
         try:
             yield from (r for r in self._train_and_score() if self.team.leads or r.run.state != "running")
-        except (Diverged, NonFiniteFeatures) as error:
+        except Diverged as error:
             yield Report(replace(self.run, state="diverged", error=f"{error} at step {self.run.step}"))
 
     def _train_and_score(self) -> Iterator[Report]:

@@ -16,6 +16,8 @@ from freqdiff.tuning.request import Location, Options, Request
 from freqdiff.tuning.results import Comparison
 from freqdiff.tuning.session import Session
 
+UNKNOWN_SIZE = 0, 0  # no operator was searched at it, so each shows its size and carry
+
 
 class Compare:
     """The baseline is white noise if that is among the operators or only one is given, else the first."""
@@ -25,12 +27,12 @@ class Compare:
     ) -> None:
         self.request = request = Request.check(dataset, options, flags={"confirm.seeds": seeds})
         self.operators = [find_operator(operator, request.store) for operator in operators]
-        self._sides(self.operators, None)
+        self._sides(self.operators, UNKNOWN_SIZE)
         if not request.settings.confirm.seeds:
             raise InputError("a comparison needs --seeds 2 or more.")
 
     def plan(self) -> Plan:
-        return comparison_plan(self.request, *self._sides(self.operators, None)[:2])
+        return comparison_plan(self.request, *self._sides(self.operators, UNKNOWN_SIZE)[:2])
 
     def run(self) -> Comparison:
         prepared, settings = self.request.prepare(), self.request.settings

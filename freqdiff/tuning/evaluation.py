@@ -42,7 +42,7 @@ class Evaluate:
 
     def plan(self) -> Plan:
         lines = plan(self.request, scoring=f"{self.target}, against the {self.split} split")
-        unrelated = {"training", "record"} | (set() if self.is_model else {"score"})
+        unrelated = {"training", "schedule", "record"} | (set() if self.is_model else {"score"})
         return {topic: text for topic, text in lines.items() if topic not in unrelated}
 
     def run(self) -> Evaluation:
@@ -118,5 +118,7 @@ class Judge:
         if self._units and images.ndim == 4 and images.shape[1:] == self._train.shape[1:]:
             images = torch.from_numpy(self._units.normalise(images.cpu().double().numpy())).to(images.device)
         elif images.is_floating_point() and not self._units:
+            if images.numel() and images.min() >= 0 and self._train[:100].min() < 127:
+                raise InputError("these samples have no negative value: give uint8, or floats on [−1, 1].")
             images = to_pixels(images.float())
         return self._scorers[SPLIT.get() or "validation"].score(images)

@@ -31,6 +31,7 @@ class Inspection:
     drowning: Drowning
     suggestions: list[Operator]  # one for each family, the nearest to the target first
     recipe: str
+    may_be_shrunk: bool
 
     @property
     def omit(self) -> str | None:
@@ -65,7 +66,7 @@ class Inspect:
 
     def run(self) -> Inspection:
         protocol, settings = self.request.protocol(), self.request.settings
-        spectrum = protocol.spectrum()
+        spectrum, source, data = protocol.spectrum(), self.request.source, settings.data
         # An omitted band is a hole, whose edges would make the rest look raised.
         unfiltered = Spectrum.of(protocol.dataset, settings.band.model_copy(update={"omit": None}))
         bands = excess_bands(unfiltered)
@@ -80,6 +81,7 @@ class Inspect:
             drowning(new_process(settings, operator, spectrum)),
             self._suggestions(spectrum.power),
             settings.recipe,
+            not (source and source.named) and not data.crop and bool(data.size or protocol.size == (64, 64)),
         )
         if self.out:
             self._write(inspection, spectrum, self.out)

@@ -10,8 +10,9 @@ from freqdiff.metrics.scorer import Runner
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.objective import Objective, ObjectiveTask, objective_name
 from freqdiff.training.protocol import OwnProtocol
+from freqdiff.tuning.fingerprint import fingerprint
 from freqdiff.tuning.request import Options, Request, flagged_changes
-from freqdiff.tuning.shipping import fingerprint, pickled
+from freqdiff.tuning.shipping import pickled
 
 OUR_TRAINING = "network.", "train.", "eval.", "band.", "own.", "recipe", "run.workers"
 

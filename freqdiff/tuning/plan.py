@@ -1,7 +1,8 @@
 """The plan: what a job will do, said before it does any of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from freqdiff.metrics.statistics import TYPICAL_SEED_SPREAD, detectable_difference, error_at_look
 from freqdiff.progress import console
@@ -16,6 +17,7 @@ def plan(request: Request, launcher: str = "", ours: bool = True, **work: str) -
     settings, scoring = request.settings, request.settings.eval
     trial = {
         "training": f"preset {request.preset}: {settings.describe_training()}",
+        **_schedule(settings.own.scheduler_config),
         "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {scoring.describe_features()}",
     }
     return {
@@ -52,6 +54,12 @@ def announce(lines: Plan) -> None:
     console.print("Plan", style="bold")
     for topic, text in lines.items():
         console.print(f"  {topic:<10} " + text.replace("\n", "\n" + " " * 13))
+
+
+def _schedule(config: Mapping[str, Any]) -> Plan:
+    betas = "your own" if config.get("trained_betas") else config.get("beta_schedule", "linear")
+    steps, prediction = config.get("num_train_timesteps", 1000), config.get("prediction_type", "epsilon")
+    return {"schedule": f"{betas} betas over {steps} timesteps, {prediction}"} if config else {}
 
 
 def _launcher(request: Request) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from freqdiff.metrics.duel import Duel
 from freqdiff.metrics.statistics import Verdict
+from freqdiff.noise.forms import OPERATOR_FILE
 from freqdiff.noise.operator import Operator
 from freqdiff.report.findings import Findings
 from freqdiff.training.run import Run, State
@@ -68,6 +69,7 @@ class SearchResult(Comparison):
     def as_json(self) -> dict[str, Any]:
         return {
             "operator": str(self.operator),
+            "operator_file": str(self.report.with_name(OPERATOR_FILE)),
             "verdict": self.verdict,
             "best": self.best and str(self.best),
             "model_uri": self.model_uri,

@@ -8,14 +8,14 @@ import tifffile
 import torch
 from torch import Tensor
 
-from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.errors import Diverged, FreqdiffError, InputError
 from freqdiff.files import require_empty
 from freqdiff.progress import progress_bar
 from freqdiff.runtime.placement import Placement, this_machine
 from freqdiff.settings.presets import flatten, override
 from freqdiff.settings.sections import Settings
 from freqdiff.training.grid import viewable
-from freqdiff.training.model import MODEL_FILE, Diverged, Model, read_about
+from freqdiff.training.model import MODEL_FILE, Model, read_about
 from freqdiff.tuning.request import Location
 
 SAMPLING_SETTINGS = "eval.sampler", "eval.steps", "band.refill", "run.device", "run.cores"

@@ -135,8 +135,7 @@ class Space:
         """What a search of it is known by. A function's weights count too, since it may import more."""
         if not isinstance(self.kind, Weighting):
             return self.as_json()
-        tables = [operator.table.values for operator in self.landmarks() if operator.table]
-        weights = digest([f"{table.std():.6g} {table.mean():.6g}" for table in tables])[:12]
+        weights = digest([operator.table.fingerprint for operator in self.landmarks() if operator.table])[:12]
         return self.as_json() | {"function": f"{self.kind.code.fingerprint}-{weights}"}
 
     def __str__(self) -> str:

@@ -9,6 +9,7 @@ from freqdiff.files import digest
 from freqdiff.report.findings import WHITE
 from freqdiff.settings.sections import Settings
 from freqdiff.tracking.ledger import Ledger
+from freqdiff.training.objective import SCORE
 from freqdiff.training.randomness import derive_seed
 from freqdiff.training.run import Role, Run, saved_form
 from freqdiff.tuning.proposals import next_space, propose
@@ -58,7 +59,7 @@ class Study:
         if key not in self.ledger.choices:
             trials = self.ledger.of_role("trial")
             if not (candidate := choose(self.spaces, trials, self.metric)):
-                raise FreqdiffError(_why_no_candidate(trials))
+                raise FreqdiffError(_why_no_candidate(trials, self.metric))
             tuned = {space.name: choose([space], self._in(space), self.metric) for space in control_spaces()}
             self.ledger.choices[key] = {CANDIDATE: candidate} | {name: s for name, s in tuned.items() if s}
             self.ledger.save()
@@ -90,10 +91,10 @@ class Study:
         return f"{len(self.ledger.of_role('trial'))} trials, {controls} control trials"
 
 
-def _why_no_candidate(trials: Sequence[Run]) -> str:
+def _why_no_candidate(trials: Sequence[Run], metric: str) -> str:
     lost = [run for run in trials if run.state != "complete"]
     if not lost:
         return "every trial was white noise itself: widen the space."
     states = " and ".join(f"{count} {state}" for state, count in Counter(run.state for run in lost).items())
-    remedy = " Lower train.lr." if lost[-1].state == "diverged" else ""
+    remedy = " Lower train.lr." if lost[-1].state == "diverged" and metric != SCORE else ""
     return f"no trial but white noise can be confirmed: {states}. The last: {lost[-1].error}.{remedy}"

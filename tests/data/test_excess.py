@@ -44,7 +44,7 @@ def test_stripes_saved_in_8_bits_are_found(images, drifts):
     phase = drifts * 7 * torch.rand(len(images), 1, 1, 1, generator=torch.manual_seed(0))
     stripes = 0.15 * torch.sin(2 * torch.pi * 0.3 * torch.arange(images.shape[-1]) + phase)
     (found,) = excess_bands(Spectrum.measure(to_pixels(0.8 * to_signal(images) + stripes)))
-    assert found.band.low < 0.3 / 0.5**0.5 < found.band.high < found.band.low + 0.12
+    assert found.band.low < 0.3 / 0.5**0.5 < found.band.high < found.band.low + 0.16
 
 
 @pytest.mark.parametrize("size", [(32, 32), (96, 130)])

@@ -44,10 +44,16 @@ def test_omitting_the_band_removes_all_of_the_corruption():
 
 @pytest.mark.parametrize(
     ("omit", "left"),
-    [(None, True), ("0.3:0.45", True), ("0.3:0.35,0.4:0.5", True), ("0.4:1, 0.2:0.4", False)],
+    [
+        (None, True),
+        ("0.3:0.45", True),
+        ("0.3:0.35,0.4:0.5", True),
+        ("0.4:1, 0.2:0.4", False),
+        ("0.301:0.499", False),
+    ],
 )
 def test_only_omitting_all_of_a_corruption_brings_the_pixel_range_back(omit, left):
-    assert BandSettings(corrupt="0.3:0.5", omit=omit).leaves_corruption == left
+    assert Treatment.of(BandSettings(corrupt="0.3:0.5", omit=omit), (16, 16)).leaves_corruption == left
 
 
 def test_spellings_of_one_band_name_one_search():

@@ -78,6 +78,8 @@ def test_sampling_skips_the_top_of_a_cosine_schedule():
     ("config", "message"),
     [
         ({"beta_shedule": "linear"}, "did you mean 'beta_schedule'"),
+        ({"schedule": "cosine"}, "unknown key of --scheduler"),
+        ({"beta_schedule": "cosine"}, "squaredcos_cap_v2"),
         ({"beta_schedule": "cubic"}, "cannot build --scheduler"),
         ({"prediction_type": "sample"}, "unknown prediction_type"),
         ({"rescale_betas_zero_snr": True}, "predict v instead"),

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from freqdiff.errors import InputError
+from freqdiff.errors import Diverged, InputError
 from freqdiff.metrics import features
 from freqdiff.metrics.features import FeatureNetwork
-from freqdiff.metrics.scorer import NonFiniteFeatures, Scorer
+from freqdiff.metrics.scorer import Scorer
 
 pytestmark = pytest.mark.filterwarnings("error:The given NumPy array is not writable")
 
@@ -122,7 +122,7 @@ def test_features_that_are_not_finite_are_an_error_not_a_crash(value, scorer, sa
     broken = torch.ones(8, 768)
     broken[3, 5] = value
     monkeypatch.setattr(FeatureNetwork, "features", lambda *args: broken)
-    with pytest.raises(NonFiniteFeatures, match="1 of 8 images"):
+    with pytest.raises(Diverged, match="1 of 8 images"):
         scorer.score(samples)
 
 

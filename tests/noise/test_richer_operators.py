@@ -75,6 +75,7 @@ def test_each_carry_keeps_what_it_says():
     assert torch.equal(searched.weights(512, 512), pixel)
     assert (small[0, 1], formula[0, 1]) == pytest.approx((6.9, 82), rel=0.01)
     assert torch.allclose(pixel[::16, ::16], small, rtol=0.03)
+    assert torch.allclose(pixel[1, 1], pixel[0, 1], rtol=0.01)
     assert pixel.max() < 1.03 * small.max()
     assert torch.allclose(image[:16, :16] / image[0, 1], small[:16, :16] / small[0, 1])
 

@@ -1,4 +1,6 @@
+import importlib
 import math
+import random
 import sys
 import textwrap
 from functools import partial
@@ -10,9 +12,12 @@ import torch
 
 import freqdiff
 from freqdiff import InputError
+from freqdiff.errors import Diverged
 from freqdiff.training.objective import ObjectiveTask
 from freqdiff.training.run import Run
-from freqdiff.tuning.shipping import fingerprint, pickled
+from freqdiff.tuning import ownership
+from freqdiff.tuning.fingerprint import fingerprint
+from freqdiff.tuning.shipping import pickled
 from tests.support import TINY
 
 RUN = Run("trial-001", "trial", "power_law", 1, "power_law:alpha=-0.5", seed=2**40 + 7)
@@ -40,7 +45,7 @@ def test_a_known_optimum_is_found_confirmed_registered_and_resumed(workplace):
 
 
 def ending(objective, run=RUN):
-    *_, last = ObjectiveTask(cloudpickle.dumps(objective), None, 1).trial(run)
+    *_, last = ObjectiveTask(cloudpickle.dumps((objective, {})), None, 1).trial(run)
     return last.run
 
 
@@ -52,6 +57,18 @@ def test_scores_may_be_yielded_named_or_not_finite():
     for answer in None, "low", {"loss": 1}, iter([]):
         with pytest.raises(InputError, match="the objective"):
             ending(lambda operator, seed, answer=answer: answer)
+
+
+def test_a_generator_may_return_its_last_score_and_our_samplers_may_diverge():
+    def returns(operator, seed):
+        yield 2
+        return {"score": 1, "checkpoint": "last.pt"}
+
+    def diverges(operator, seed):
+        raise Diverged
+
+    assert ending(returns).score("score") == 1
+    assert ending(diverges).state == "diverged"
 
 
 def test_a_judge_keeps_the_test_split_for_confirmation(digits, inception_weights):
@@ -67,6 +84,8 @@ def test_a_judge_keeps_the_test_split_for_confirmation(digits, inception_weights
         < 1
         < copies_the_test_images(None, 0)["fid"]
     )
+    with pytest.raises(InputError, match="no negative value"):
+        judge(digits.test[:32] / 255)
     assert torch.equal(judge.train_images, torch.tensor(digits.train))
 
 
@@ -77,6 +96,7 @@ def in_a_notebook(cell, name="<cell 1>"):
 
 
 CELL = """
+    from random import uniform
     rate, data, tags = 0.1, torch.ones(3), {"a", "b"}
     class Net(torch.nn.Module):
         def forward(self, x):
@@ -84,7 +104,7 @@ CELL = """
     def helper(x, scale=3):
         return [scale * Net()(x) for _ in tags]
     def train(operator, seed, steps):
-        return helper(data * rate), np.zeros(steps)
+        return helper(data * rate), np.zeros(steps), uniform(0, 1)
     fn = partial(train, steps=5)
 """
 
@@ -105,23 +125,47 @@ def test_any_edit_that_a_function_can_see_starts_a_new_search(edit):
 
 
 def test_running_a_cell_again_finds_the_same_search():
-    again = in_a_notebook("\n    # a comment\n    unrelated = 1" + CELL, "<cell 9>")
-    assert fingerprint(again) == fingerprint(in_a_notebook(CELL))
+    first = fingerprint(in_a_notebook(CELL))
+    random.random()
+    again = in_a_notebook("\n    # a comment\n    ones = zeros = 1" + CELL, "<cell 9>")
+    assert fingerprint(again) == first
 
 
-def test_a_users_module_travels_with_the_function_and_counts_in_its_fingerprint(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "import my_models\ndef fn(operator, seed): return my_models.loss()",
+        "def fn(operator, seed):\n    from my_models import loss\n    return loss()",
+    ],
+)
+def test_a_users_module_travels_with_the_function_and_counts_in_its_fingerprint(cell, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     prints = []
     for value in 1, 2:
         (tmp_path / "my_models.py").write_text(f"def loss():\n    return {value}\n")
-        function = in_a_notebook("import my_models\ndef fn(operator, seed): return my_models.loss()")
+        function = in_a_notebook(cell)
+        importlib.invalidate_caches()
         prints.append(fingerprint(function))
         sent = pickled(function)
         del sys.modules["my_models"]
     (tmp_path / "my_models.py").unlink()
-    assert cloudpickle.loads(sent)(None, 0) == 2
+    assert list(ObjectiveTask(sent, None, 1).trial(RUN))[-1].run.score("score") == 2
+    sys.modules.pop("my_models", None)
     assert prints[0] != prints[1]
+
+
+def test_a_package_installed_in_place_goes_by_name_and_counts_by_its_files(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(ownership, "_distributed", lambda: {"in_place"})
+    (tmp_path / "in_place").mkdir()
+    (tmp_path / "in_place/__init__.py").write_text("import threading\nlock = threading.Lock()")
+    function = in_a_notebook("import in_place\ndef fn(operator, seed): return in_place.lock")
+    before = fingerprint(function)
+    assert cloudpickle.loads(pickled(function))[0](None, 0) is function(None, 0)
+    (tmp_path / "in_place/layers.py").write_text("width = 2")
+    assert fingerprint(function) != before
+    del sys.modules["in_place"]
 
 
 @pytest.mark.parametrize(

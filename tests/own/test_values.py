@@ -9,6 +9,11 @@ from PIL import Image
 
 import freqdiff
 from freqdiff import InputError
+from freqdiff.data.bands import BandSettings
+from freqdiff.data.dataset import prepare
+from freqdiff.data.settings import DataSettings
+from freqdiff.data.sources import find_source
+from freqdiff.experiments.figures import selective
 from freqdiff.settings.presets import PRESETS
 from tests.support import TINY, as_json, example
 
@@ -81,6 +86,12 @@ def test_each_way_to_score_latents_tells_real_from_wrong(latents, scoring):
     wrong = latents("blurred.npy", **scoring)
     assert wrong.fid > 2 * wrong.real_images["fid"]
     assert ("my.py" in wrong.measured) == bool(scoring)
+
+
+def test_the_papers_figures_show_values_too(latents):
+    assert (freqdiff.reproduce("figure2", "latents.npy").folder / "figure2.png").exists()
+    dataset = prepare(find_source("latents.npy", DataSettings()))
+    assert len(selective(dataset, BandSettings(corrupt="0.5:0.6"), None, None).axes) == 2
 
 
 def test_an_edited_extractor_is_not_scored_against_stale_features(latents):

@@ -81,6 +81,15 @@ def test_an_edit_starts_a_new_search_and_does_not_pass_for_the_holder_of_best(op
     assert spec_among(operators[0], None, named) == "my.py:fn" != spec_among(operators[1], None, named)
 
 
+def test_noise_follows_an_edit_within_one_process(tmp_path):
+    draws = []
+    for axis in "fx", "fy":
+        (tmp_path / "my.py").write_text(f"def fn(fy, fx, n): return sum({axis}**2 for _ in range(n))")
+        operator = freqdiff.load_operator(f"{tmp_path}/my.py:fn:n=2")
+        draws.append(operator.noise_like(torch.empty(8, 8), generator=torch.manual_seed(0)))
+    assert not torch.allclose(*draws)
+
+
 def test_a_function_is_copied_to_the_head_wherever_it_is_named(tmp_path):
     (file := tmp_path / "my.py").touch()
     for flag, before, after in (

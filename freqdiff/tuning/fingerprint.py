@@ -1,0 +1,145 @@
+"""A fingerprint of a user's function, which any edit that it can see changes and nothing else does.
+
+Pickle's own bytes will not do: they hold addresses, line numbers and a notebook's cell names.
+"""
+
+import dis
+import hashlib
+import inspect
+import random
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import resolve_name
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from freqdiff.tuning.ownership import editable_source, is_users
+
+Plain = str | bytes | int | float | complex | None
+SEEDED_BY_EACH_RUN = random.random.__self__, np.random.random.__self__  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class _Library:
+    """Where the walk leaves the user's own code."""
+
+    package: str
+
+
+@dataclass(frozen=True)
+class _Import:
+    """A statement inside a function."""
+
+    module: str
+    names: tuple[str, ...] | None
+
+
+def fingerprint(function: Callable[..., Any]) -> str:
+    total, libraries = hashlib.sha256(), set()
+    for item in _walk(function):
+        if isinstance(item, _Library):
+            libraries.add(item.package)
+        total.update(repr(item).encode() + b"\0")
+    total.update(repr([editable_source(package) for package in sorted(libraries)]).encode())
+    return total.hexdigest()[:12]
+
+
+def imported_inside(function: Callable[..., Any]) -> set[str]:
+    """The packages that it, or any code of the user's that it reaches, imports only once it runs."""
+    return {item.module.partition(".")[0] for item in _walk(function) if isinstance(item, _Import)}
+
+
+def _walk(function: Callable[..., Any]) -> Iterator[Plain | _Library | _Import]:
+    seen: dict[int, tuple[int, Any]] = {}  # holds each value, or its id could be given to another
+    pending: list[Any] = [function]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Plain | _Library | _Import):
+            yield value
+            pending += _imported(value) if isinstance(value, _Import) else []
+        elif id(value) in seen:
+            yield f"#{seen[id(value)][0]}"
+        else:
+            seen[id(value)] = len(seen), value
+            parts = _parts(value)
+            pending += [type(value).__name__, len(parts), *parts]
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, dict):
+        return [part for pair in value.items() for part in pair]
+    if isinstance(value, torch.Tensor):
+        raw = value.detach().cpu().contiguous().flatten().view(torch.uint8)
+        return [str(value.dtype), value.requires_grad, *value.shape, raw.numpy()]
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return [str(value.dtype), *value.shape, hashlib.sha256(value.tobytes()).digest()]
+    if any(value is generator for generator in SEEDED_BY_EACH_RUN):
+        return []
+    if isinstance(value, CodeType | ModuleType | type | property | classmethod | staticmethod) or (
+        inspect.isroutine(value) and not inspect.ismethod(value)
+    ):
+        return _parts_of_code(value)
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # such as a lock: cloudpickle has its own ways, or refuses it
+        return []
+    if isinstance(reduced, str):
+        return [reduced, getattr(value, "__wrapped__", None)]
+    return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+
+def _parts_of_code(value: Any) -> list[Any]:
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(value, property | classmethod | staticmethod):
+        return [value.fget if isinstance(value, property) else value.__func__]
+    if isinstance(value, FunctionType) and is_users(value.__globals__.get("__name__", "__main__")):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [
+            value.__code__,
+            value.__defaults__,
+            value.__kwdefaults__,
+            cells,
+            *_reached(value.__code__, value.__globals__),
+        ]
+    module = (
+        value.__name__
+        if isinstance(value, ModuleType)
+        else str(getattr(value, "__module__", None) or "builtins")
+    )
+    if isinstance(value, ModuleType | type) and is_users(module):
+        # As it stands in memory: its file may have been edited since it was imported.
+        members = {k: v for k, v in vars(value).items() if not k.startswith(("__", "_abc")) or callable(v)}
+        return [value.__name__, value.__bases__ if isinstance(value, type) else None, members]
+    wrapped = None if isinstance(value, ModuleType) else getattr(value, "__wrapped__", None)
+    return [_Library(module.partition(".")[0]), module, value.__name__, wrapped]
+
+
+def _reached(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
+    """The globals that code loads, and its imports. An attribute that shares a global's name is neither."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for index, step in enumerate(steps):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in scope:
+            yield scope[step.argval]
+        elif step.opname == "IMPORT_NAME":
+            level, names = (earlier.argval for earlier in steps[index - 2 : index])
+            with suppress(ImportError):
+                yield _Import(resolve_name("." * level + step.argval, scope.get("__package__")), names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _reached(constant, scope)
+
+
+def _imported(statement: _Import) -> list[Any]:
+    with suppress(ImportError):  # an optional one, or one that fails in every trial and says so there
+        if is_users(statement.module):
+            return [__import__(statement.module, fromlist=statement.names or ())]
+    return [_Library(statement.module.partition(".")[0])]
