@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from scipy.stats import spearmanr
+
 from freqdiff.data.bands import BandSettings
 from freqdiff.experiments import figures, paper
 from freqdiff.experiments.design import Arm, Experiment, Outcome, Results
@@ -34,13 +36,15 @@ class Table1(Experiment):
         ]
         curves = {"ours": [row["FID"] for row in sheets[0].rows]}
         notes = [self._scaling(), TEST, _findings("FID", sheets[0]), _findings("KID", sheets[1])]
+        notes.append(self._trend(results, "fid", "FID"))
         if name := paper.counterpart(results.protocol.dataset.name):
             printed = paper.table_1(name)
             sheets = [_beside(sheet, [row[i] for row in printed.values()]) for i, sheet in enumerate(sheets)]
             curves[f"the paper, on {name}"] = [row[0] for row in printed.values()]
             notes.append(
                 f"The paper's values are for {name}, under a budget that it does not state: "
-                "compare trends, not values. Its p is the same test on its printed means and errors."
+                "compare trends, not values. Its p is the same test on its printed means and errors, "
+                "without the log."
             )
         else:
             notes.append("The paper has no values for these images.")
@@ -58,6 +62,14 @@ class Table1(Experiment):
                 "The noise is unscaled, as Eq. 12 is written: γl also moves its variance, 0.25 at γl = 0.5."
             )
         return "The noise has variance 1 at every γl, and γl = 0.5 is white."
+
+    def _trend(self, results: Results, metric: str, title: str) -> str:
+        arms = zip(paper.GAMMAS, self.arms(results.protocol), strict=True)
+        runs = [(gamma, s) for gamma, arm in arms for s in results.scores(arm, metric) if s is not None]
+        if len({gamma for gamma, _ in runs}) < 3:
+            return f"Too few runs finished to show a trend in {title}."
+        rho = spearmanr(*zip(*runs, strict=True)).statistic
+        return f"The rank correlation of {title} with γl is {rho:+.2f}, over {len(runs)} runs."
 
     def _columns(self, results: Results, metric: str, title: str) -> list[dict[str, Cell]]:
         arms = self.arms(results.protocol)
@@ -96,6 +108,8 @@ class Figure3(Table1):
             "does not say which it used. Pictures are cut to the pixel range to be scored, on both sides.",
             TEST,
             *(_findings(sheet.heading, sheet) for sheet in sheets[::2]),
+            self._trend(results, "corrupted_fid", "FID to corrupted images"),
+            self._trend(results, "fid", "FID to clean images"),
             "The paper prints no values. It reports that FID falls, mostly monotonically, as γl rises.",
         ]
         return Outcome(sheets, notes, {self.name: figures.sweep(curves)})

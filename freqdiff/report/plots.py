@@ -72,7 +72,7 @@ def overview(findings: Findings, spectrum: Spectrum | None) -> Figure:
         if op.family == Own.family
     ]
     panels = len(draws)
-    columns = min(max(panels, len(findings.samples), 2), 3)
+    columns = 2 if panels == 4 else min(max(panels, len(findings.samples), 2), 3)
     plot_rows, sample_rows = math.ceil(panels / columns), math.ceil(len(findings.samples) / 2)
     figure = Figure(figsize=(11, 3.2 * plot_rows + 3 * sample_rows), layout="constrained")
     top, bottom = figure.subfigures(

@@ -60,7 +60,7 @@ class Search:
         prepared = PreparedObjective(request, self.objective) if self.objective else request.prepare()
         protocol, spaces = prepared.protocol, self._spaces_for(prepared.protocol)
         label = AUTO if self.auto else slug("-".join(space.family for space in spaces))
-        spaces = self._as_begun(spaces, protocol) if self.auto else spaces
+        self.spaces = spaces = self._as_begun(spaces, protocol) if self.auto else spaces
         with Session.open(request, prepared, label, space=_question(spaces)) as session:
             study = Study(session.ledger, spaces, request.settings, protocol.metric)
             if count := study.remaining():

@@ -63,6 +63,11 @@ def test_table_1_allows_for_its_eight_comparisons(protocol, monkeypatch):
     assert "better than γl = 0.5: 0.7. Significantly worse: 0.2." in " ".join(found.notes)
 
 
+def test_a_sweep_states_its_trend(protocol, monkeypatch):
+    found = outcome(Table1(), protocol, lambda arm, _: 1 / parse_operator(arm.spec).gamma_l, monkeypatch)
+    assert "The rank correlation of FID with γl is -0.99, over 27 runs." in found.notes
+
+
 def test_unscaled_noise_is_eq_12_as_written(protocol):
     for arm, gamma in zip(Table1(unscaled=True).arms(protocol), paper.GAMMAS, strict=True):
         w = parse_operator(arm.spec).weights(32, 32)
