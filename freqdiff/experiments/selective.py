@@ -1,5 +1,6 @@
 """Table 2 and Figure 4: learning clean images from ones that are corrupted in a band."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -49,7 +50,7 @@ class Table2(Experiment):
         notes = [
             LEGEND,
             f"A model of the clean images scores FID {clean or 'nothing: it diverged'} at this budget. "
-            "The excess is a method's FID above that.",
+            "The excess is white's FID above that, where it passes two standard errors.",
             *_summary(fid, gains),
         ]
         shown = pairs.get((FIGURE_4_BAND, 1.0)) or next(iter(pairs.values()))
@@ -87,13 +88,21 @@ def _mean(row: dict[str, Cell], method: str) -> float | None:
     return estimate.mean if isinstance(estimate := row[f"{method} FID"], Estimate) else None
 
 
+def _excess(white: Cell, clean: Estimate | None) -> float | None:
+    """None where it is lost in the seeds' noise, and a share of it would mean nothing."""
+    if not (isinstance(white, Estimate) and clean):
+        return None
+    return excess if (excess := white.mean - clean.mean) > 2 * math.hypot(white.error, clean.error) else None
+
+
 def _gains(row: dict[str, Cell], clean: Estimate | None) -> dict[str, Cell]:
     gains, white = {"band": row["band"]}, _mean(row, "white")
+    excess = _excess(row["white FID"], clean)
     for method in list(METHODS)[1:]:
         change = removed = None
         if white and (mean := _mean(row, method)) is not None:
             change = 100 * (mean / white - 1)
-            removed = 100 * (white - mean) / (white - clean.mean) if clean and white > clean.mean else None
+            removed = 100 * (white - mean) / excess if excess else None
         gains |= {f"{method} change %": change, f"{method} excess removed %": removed}
     return gains
 

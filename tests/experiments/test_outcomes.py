@@ -97,6 +97,11 @@ def test_table_2_measures_the_excess_and_reports_a_control_that_wins(protocol, m
     assert "below that of omit + refill in 8 of 8 bands" in found.notes[-1]
 
 
+def test_no_share_is_given_of_an_excess_that_is_only_noise(protocol, monkeypatch):
+    found = outcome(Table2(["0.5:0.6"]), protocol, lambda arm, _: 10.05 if arm.group else 10, monkeypatch)
+    assert records(found.sheets)[0]["control_excess_removed_percent"] is None
+
+
 def test_the_tests_are_scipys_and_holms():
     a, b = [1.0, 1.3, 0.9], [2.0, 1.1, 2.9, 2.2]
     sides = [Estimate.of(a), Estimate.of(b)]
