@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import cache
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -21,6 +22,7 @@ import torch
 
 import freqdiff
 from benchmarks.edm import Edm
+from benchmarks.steps_report import BASELINES, report
 from freqdiff.data.treatment import to_pixels
 from freqdiff.errors import Diverged
 from freqdiff.files import digest, write_json
@@ -33,7 +35,7 @@ from freqdiff.training.randomness import derive_seed
 from freqdiff.training.trainer import Trainer
 from freqdiff.tuning.request import Request
 
-# All fixed before any result was seen. The rate is constant, so a checkpoint is also a shorter run's end.
+# Fixed beforehand. The rate is constant, so a checkpoint is also a shorter run's end.
 SHARED = {
     "network": {"widths": [16, 24], "unshuffle": 2},
     "train": {"batch": 8, "optimizer": "adam", "cooldown": 0, "ema": 0.999},
@@ -42,7 +44,7 @@ SHARED = {
 ROUGH = {"eval": {"samples": 200, "steps": 14}}
 FULL = {"eval": {"samples": 100, "references": 300, "input_size": 299, "steps": 14}}
 WARMUP_STEPS = 20
-RATES, TUNING_STEPS = (2e-3, 5e-3, 1.25e-2), 800
+RATES, RATE_STEP, TUNING_STEPS = (2e-3, 5e-3, 1.25e-2), 2.5, 800
 FAMILIES, TRIALS, GAIN_TRIALS, SEARCH_STEPS = "power_law,data_matched", 8, 5, 400
 SEEDS = 3
 CHECKPOINTS = {
@@ -123,6 +125,11 @@ def train_all(trainings, folder):
         return list(pool.map(train, trainings, [folder] * len(trainings)))
 
 
+def best_rates(results):
+    results = sorted(results, key=lambda result: -min(point["validation"] for point in result["curve"]))
+    return {(result["dataset"], result["recipe"]): result["rate"] for result in results}
+
+
 def tuned_rates(datasets, folder):
     """The same grid and length for each recipe. Where its best is at an end, the grid grows that way."""
     grids = {(dataset, recipe): list(RATES) for dataset in datasets for recipe in ("ddpm", "edm", "spectral")}
@@ -132,12 +139,10 @@ def tuned_rates(datasets, folder):
             for (dataset, recipe), rates in grids.items()
             for rate in rates
         ]
-        results = sorted(train_all(trainings, folder), key=lambda result: -result["curve"][0]["validation"])
-        best = {(result["dataset"], result["recipe"]): result["rate"] for result in results}
+        best = best_rates(train_all(trainings, folder))
         for key, rates in grids.items():
-            rates += [best[key] * 2.5] * (best[key] == max(rates)) + [best[key] / 2.5] * (
-                best[key] == min(rates)
-            )
+            if best[key] in (min(rates), max(rates)):
+                rates.append(best[key] * RATE_STEP if best[key] == max(rates) else best[key] / RATE_STEP)
     return best
 
 
@@ -167,27 +172,39 @@ def searched(dataset, rate, folder):
     return found
 
 
+def final(dataset, arm, spec, rate, seed):
+    return Training(
+        dataset, arm, arm if arm in BASELINES else "spectral", spec, rate, seed, CHECKPOINTS[arm], True
+    )
+
+
+def retuned_at_length(rates, folder):
+    """A long run may prefer a lower rate, so each baseline's first seed tries both. Validation decides."""
+    trainings = [
+        final(dataset, recipe, "white", rate / slower, 0)
+        for (dataset, recipe), rate in rates.items()
+        for slower in (1, RATE_STEP)
+        if recipe in BASELINES
+    ]
+    return rates | best_rates(train_all(trainings, folder))
+
+
 def run(datasets, folder):
-    rates, trainings = tuned_rates(datasets, folder), []
-    for dataset in datasets:
-        found = searched(dataset, rates[dataset, "spectral"], folder)
-        for split in "validation", "test":
-            prepared(dataset, True).scorer(split)  # once, and not in every process
-        for arm, checkpoints in CHECKPOINTS.items():
-            recipe = arm if arm in ("ddpm", "edm") else "spectral"
-            trainings += [
-                Training(
-                    dataset,
-                    arm,
-                    recipe,
-                    found.get(arm, "white"),
-                    rates[dataset, recipe],
-                    seed,
-                    checkpoints,
-                    True,
-                )
-                for seed in range(SEEDS)
-            ]
+    rates = tuned_rates(datasets, folder)
+    found = {dataset: searched(dataset, rates[dataset, "spectral"], folder) for dataset in datasets}
+    for dataset, split in product(datasets, ("validation", "test")):
+        prepared(dataset, True).scorer(split)  # once, and not in every process
+    rates = retuned_at_length(rates, folder)
+    trainings = [
+        final(
+            dataset,
+            arm,
+            found[dataset].get(arm, "white"),
+            rates.get((dataset, arm), rates[dataset, "spectral"]),
+            seed,
+        )
+        for dataset, arm, seed in product(datasets, CHECKPOINTS, range(SEEDS))
+    ]
     train_all(trainings, folder)
 
 
@@ -200,6 +217,4 @@ if __name__ == "__main__":
     if arguments.action == "run":
         arguments.folder.mkdir(parents=True, exist_ok=True)
         run(arguments.dataset, arguments.folder.absolute())
-    from benchmarks.steps_report import report
-
     report(arguments.folder)

@@ -3,6 +3,8 @@
 import json
 import math
 from collections import defaultdict
+from itertools import groupby
+from operator import itemgetter
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
@@ -29,8 +31,9 @@ def report(folder):
     rows = [{key: r[key] for key in kept} | rounded(point) for r in results for point in r["curve"]]
     csv.write_csv(table_of(rows), folder / "steps.csv")
     runs = defaultdict(lambda: defaultdict(list))
-    for result in (result for result in results if result["final"]):
-        runs[result["data"]][result["arm"]].append(result)
+    for (data, final, arm, _), seeds in groupby(results, itemgetter(*kept[:3], "rate")):
+        if final:  # a rate that lost has only one seed
+            runs[data][arm] = max(runs[data][arm], list(seeds), key=len)
     for heading, make in (
         ("Steps to the mark", marks),
         ("Test FID", curves),
