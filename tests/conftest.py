@@ -18,7 +18,6 @@ from tests.support import TINY
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
-torch.set_num_threads(1)
 collect_garbage_rarely()
 
 
@@ -31,6 +30,12 @@ def pytest_collection_modifyitems(items):
 def own_cache_and_store(tmp_path_factory):
     os.environ["FREQDIFF_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """A job sets the thread count for its process, and sums depend on it."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
