@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from operator import call
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from freqdiff.data.bands import BandSettings
 from freqdiff.data.treatment import Treatment
 from freqdiff.errors import InputError, unknown
-from freqdiff.experiments.design import Experiment, Results, TasksByGroup
+from freqdiff.experiments.design import Arm, Experiment, Results, TasksByGroup
 from freqdiff.experiments.forward import Figure2
 from freqdiff.experiments.selective import Table2
 from freqdiff.experiments.sweep import Figure3, Table1
@@ -19,6 +20,7 @@ from freqdiff.files import digest, folder_atomically, require_empty, require_wri
 from freqdiff.metrics.scorer import Runner
 from freqdiff.report import words
 from freqdiff.report.sheet import records
+from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.protocol import Protocol
 from freqdiff.training.randomness import derive_seed
@@ -59,20 +61,15 @@ class Reproduce:
         options: Options,
     ) -> None:
         self.experiment = _experiment(name, corruptions, unscaled)
-        self.flags = ["--unscaled"] * unscaled + [
-            word for band in corruptions for word in ("--corrupt", band)
-        ]
-        self.unscaled, self.seeds = unscaled, seeds
+        self.unscaled, self.corruptions = unscaled, corruptions
         self.request = Request.check(dataset or self.experiment.papers_dataset, options)
         if dataset is None and self.request.dataset == "mnist" and self.request.preset == "quick":
             self.request = Request.check("mnist-5k", options)  # as many as it would use, with no download
         if self.request.settings.band != BandSettings():
             raise InputError("an experiment sets band.* itself. table2 and figure3 take --corrupt.")
-        if seeds is None:
-            self.seeds = (
-                self.request.settings.confirm.seeds if "confirm.seeds" in typed_changes(options) else SEEDS
-            )
-        if (self.seeds or 0) < 2:
+        typed = self.request.settings.confirm.seeds if "confirm.seeds" in typed_changes(options) else SEEDS
+        self.seeds = typed if seeds is None else seeds
+        if self.seeds < 2:
             raise InputError("a standard error needs --seeds 2 or more.")
         self.out = Path(out).expanduser() if out else None
         if self.out:
@@ -94,45 +91,40 @@ class Reproduce:
         question = {"experiment": experiment.name, "unscaled": self.unscaled}
         with Session.open(request, prepared, experiment.name, **question) as session:
             ledger, protocol = session.ledger, prepared.protocol
-            runs = settle(
-                ledger, self._planned(prepared, digest(ledger.identity), ledger.runs), session.execute
-            )
-            outcome = experiment.outcome(
-                Results(protocol, runs, {r.name: ledger.samples(r, r.step) for r in runs})
-            )
+            runs = settle(ledger, self._planned(prepared.arms, ledger), session.execute)
+            grids = {run.name: ledger.samples(run, run.step) for run in runs}
+            outcome = experiment.outcome(Results(protocol, runs, grids))
             if runs:
                 seeds = len(runs) // len(prepared.arms)
                 method = f"Mean ± standard error over {seeds} seeds, at {protocol.budget}."
                 measured = words.measurement(protocol, "test", prepared.real_score("test")["fid"], "fid")
                 outcome = replace(outcome, notes=[f"{method} {measured}", *outcome.notes])
             title, folder = f"{experiment.title}, on {protocol.subject}", ledger.folder / "report"
-            repeat = repeat_files(
-                request, {}, "reproduce", experiment.name, f"--seeds={self.seeds}", *self.flags
-            )
             write_outcome(outcome, experiment.name, title, runs, folder)
-            session.publish_folder(folder, repeat, markdown(outcome, title), list(outcome.figures))
+            text = markdown(outcome, title)
+            session.publish_folder(folder, self._repeat_files(), text, list(outcome.figures))
         if self.out:
             with folder_atomically(self.out) as draft:
                 shutil.copytree(folder, draft)
-        text, rows = markdown(outcome, title), records(outcome.sheets)
+        rows = records(outcome.sheets)
         return Reproduction(text, rows, list(outcome.notes), self.out or folder, request.store.uri)
 
-    def _planned(self, prepared: "_PreparedArms", salt: str, known: dict[str, Run]) -> list[Run]:
+    def _planned(self, arms: Sequence[Arm], ledger: Ledger) -> list[Run]:
         """A seed at a time, so that all conditions advance together. Seeds already run are never dropped."""
-        seeds = max([self.seeds or 0, *(run.number + 1 for run in known.values())])
-        return [
-            Run(
-                f"confirm-{key[:8]}-{number:03}",
-                "confirm",
-                arm.group,
-                number,
-                arm.spec,
-                derive_seed(salt, key, number),
+        seeds, planned = max([self.seeds, *(run.number + 1 for run in ledger.runs.values())]), []
+        for number, arm in product(range(seeds), arms):
+            key = digest(arm.group, arm.spec)
+            seed = derive_seed(digest(ledger.identity), key, number)
+            planned.append(
+                Run(f"confirm-{key[:8]}-{number:03}", "confirm", arm.group, number, arm.spec, seed)
             )
-            for number in range(seeds)
-            for arm in prepared.arms
-            for key in [digest(arm.group, arm.spec)]
-        ]
+        return planned
+
+    def _repeat_files(self) -> dict[str, str]:
+        flags = [f"--seeds={self.seeds}", *(f"--corrupt={band}" for band in self.corruptions)]
+        return repeat_files(
+            self.request, {}, "reproduce", self.experiment.name, *flags, *["--unscaled"] * self.unscaled
+        )
 
 
 class _PreparedArms(Prepared):

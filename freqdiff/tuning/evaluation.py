@@ -32,7 +32,9 @@ class Evaluate:
             raise InputError(f"{self.target} does not exist: give a model's folder, or images.")
         self.is_model = (self.target / MODEL_FILE).is_file()
         base = saved_settings(self.target, flagged_changes(options)) if self.is_model else None
-        if base and not {"eval.extractor", "eval.decoder"} & flagged_changes(options).keys():
+        if base and ("eval.decoder" if base.eval.pretrained else "eval.extractor") not in flagged_changes(
+            options
+        ):
             _refuse_code_that_came_with(self.target, base.eval.own_function)
         if base and (preset := options.get("preset")):
             own = base.eval.model_dump(include={"extractor", "decoder"}) if base.eval.own_function else {}
