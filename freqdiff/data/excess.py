@@ -7,7 +7,7 @@ import torch
 
 from freqdiff.data.bands import Band
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.noise.grid import cycles_per_pixel, radius
+from freqdiff.noise.grid import cycles_per_pixel, in_band, radius
 
 MOST_BANDS = 4
 MOST_RINGS = 200
@@ -26,7 +26,7 @@ def fitted_slope(spectrum: Spectrum, without: list[Excess]) -> float | None:
     """s in S ∝ ‖f‖^s, with each octave counting equally."""
     power = spectrum.power.mean(0).double().numpy()
     r = radius(*power.shape).numpy()
-    used = (r > 0) & ~np.any([_inside(r, excess.band) for excess in without] or [r < 0], axis=0)
+    used = (r > 0) & ~np.any([in_band(r, *excess.band) for excess in without] or [r < 0], axis=0)
     if len(np.unique(r[used])) < 2:
         return None
     return float(np.polyfit(np.log(r[used]), np.log(power[used]), 1, w=1 / r[used])[0])
@@ -41,7 +41,7 @@ def excess_bands(spectrum: Spectrum) -> list[Excess]:
     usable = r > 0
     while len(found) < MOST_BANDS and (ring := _strongest_ring(level, r, usable)):
         found.append(ring)
-        usable &= ~_inside(r, ring.band)
+        usable &= ~in_band(r, *ring.band)
     for peak in _peaks(spectrum, r):
         if len(found) < MOST_BANDS and all(
             peak.band.high <= e.band.low or e.band.high <= peak.band.low for e in found
@@ -69,7 +69,7 @@ def _strongest_ring(level: np.ndarray, r: np.ndarray, usable: np.ndarray) -> Exc
     gain = np.where(narrow & (sums[..., 1] > 0), sums[..., 1] ** 2 / novelty.clip(min=1e-6), 0)
     low, high = np.unravel_index(gain.argmax(), gain.shape)
     band = Band(float(edges[low]), float(edges[high]))
-    inside = _inside(radii, band)
+    inside = in_band(radii, *band)
     if not gain[low, high]:
         return None
     fit = np.linalg.lstsq(np.column_stack([inside, basis]), level)[0]
@@ -117,7 +117,3 @@ def _peaks(spectrum: Spectrum, r: np.ndarray) -> list[Excess]:
         Excess(Band(round(max(0, centre - reach), 3), round(min(1, centre + reach), 3)), float(height))
         for centre, height in zip(r.flat[strongest].tolist(), ratio.flat[strongest], strict=True)
     ]
-
-
-def _inside(r: np.ndarray, band: Band) -> np.ndarray:
-    return (r >= band.low) & ((r < band.high) | (band.high == 1))

@@ -1,6 +1,7 @@
 """The frequencies of an image, in `torch.fft.fft2` order and float64."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,10 +22,14 @@ def radius(height: int, width: int) -> Tensor:
     return (cycles_per_pixel(height, width) / math.sqrt(0.5)).round(decimals=12)
 
 
+def in_band(r: Any, low: float, high: float) -> Any:
+    """Which of a tensor or array of radii lie in [low, high). A band that ends at 1 holds the corner too."""
+    return (r >= low) & ((r < high) | (high == 1))
+
+
 def band(low: float, high: float, height: int, width: int) -> Tensor:
-    """Eq. 11: 1 where low <= radius < high, else 0. A band that ends at 1 holds the corner too."""
-    r = radius(height, width)
-    inside = (r >= low) & ((r < high) | (high == 1))
+    """Eq. 11: 1 in the band, else 0."""
+    inside = in_band(radius(height, width), low, high)
     if not inside.any():
         raise InputError(
             f"the band [{low:g}, {high:g}) holds no frequency of a {height}×{width} image: widen it."
