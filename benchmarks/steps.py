@@ -8,7 +8,6 @@ Every training is kept in DIR as it ends, so the first command resumes.
 
 import argparse
 import json
-import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
@@ -27,7 +26,6 @@ from freqdiff.data.treatment import to_pixels
 from freqdiff.errors import Diverged
 from freqdiff.files import digest, write_json
 from freqdiff.noise.forms import parse_operator
-from freqdiff.runtime.local import KEEP_FREED_MEMORY
 from freqdiff.runtime.placement import this_machine
 from freqdiff.settings.presets import override
 from freqdiff.training.building import new_process
@@ -119,7 +117,6 @@ def fids(model, seed, scorers):
 
 def train_all(trainings, folder):
     """A process for each core, the longest trainings first."""
-    os.environ.update(KEEP_FREED_MEMORY)
     trainings = sorted(trainings, key=lambda training: (training.seed, -training.checkpoints[-1]))
     with ProcessPoolExecutor(this_machine().cores, get_context("spawn")) as pool:
         return list(pool.map(train, trainings, [folder] * len(trainings)))

@@ -1,15 +1,27 @@
 """The processes that freqdiff owns: quick to start, and gone when it ends."""
 
+import ctypes
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
+# glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, in MiB.
+MALLOC_OPTIONS = {-1: 256, -2: 64, -3: 32}
+
 
 def collect_garbage_rarely() -> None:
     """At Python's usual pace, collection takes a quarter of the time of importing torch and its kin."""
     gc.set_threshold(100_000)
+
+
+def keep_freed_memory() -> None:
+    """Or glibc hands each step's activations back to the kernel, and page faults take a sixth of the time."""
+    if sys.platform == "linux":
+        for option, mebibytes in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, mebibytes * 2**20)
 
 
 @contextmanager

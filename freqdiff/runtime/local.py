@@ -26,19 +26,12 @@ PRIVATE = {
     "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
 }
-# Or glibc hands each step's activations back to the kernel, and a tenth of a CPU trial goes on page faults.
-KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
-    "MALLOC_TOP_PAD_": str(64 * 2**20),
-}
 _TOKEN = secrets.token_hex(32)  # Ray reads it once a process
 
 
 @contextmanager
 def local_ray(placement: Placement, uses_train: bool, log: Path) -> Iterator[None]:
-    environment = PRIVATE | KEEP_FREED_MEMORY
-    environment |= {"RAY_AUTH_TOKEN": _TOKEN, "OMP_NUM_THREADS": str(placement.threads)}
+    environment = PRIVATE | {"RAY_AUTH_TOKEN": _TOKEN, "OMP_NUM_THREADS": str(placement.threads)}
     # Not under the home or TMPDIR: a socket's whole path must fit in 107 bytes.
     scratch_root = os.environ.get("RAY_TMPDIR", "/tmp")
     with (

@@ -17,6 +17,7 @@ from freqdiff.diffusion.spectral import Spectral
 from freqdiff.errors import InputError
 from freqdiff.noise.operator import Operator
 from freqdiff.noise.schedule import Schedule
+from freqdiff.processes import keep_freed_memory
 from freqdiff.settings.sections import Settings
 from freqdiff.training.randomness import derive_seed
 
@@ -46,8 +47,11 @@ def new_network(
     settings: Settings, channels: int, device: torch.device, seed: int = 0, start: Weights | None = None
 ) -> nn.Module:
     from freqdiff.diffusion.configs import build_unet
+    from freqdiff.diffusion.lean import lean
     from freqdiff.diffusion.network import Denoiser, standard_unet, zeroed
 
+    if device.type == "cpu":
+        keep_freed_memory()
     unshuffle, config = settings.network.unshuffle, settings.own.unet_config
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
@@ -59,7 +63,7 @@ def new_network(
             unet = zeroed(build_unet(config), *["conv_out."] * (settings.recipe == "spectral"))
     if start:
         unet.load_state_dict({name: torch.tensor(value) for name, value in start.items()})
-    return Denoiser(unet, unshuffle).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Denoiser(lean(unet), unshuffle).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def check_own_model(settings: Settings, shape: tuple[int, ...]) -> None:

@@ -1,7 +1,7 @@
 """Muon (Jordan et al., 2024): momentum, orthogonalised, for a network's weight matrices."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,22 +20,39 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        directions = []
         for group in self.param_groups:
             weights = group["params"]
             gradient = torch.stack([weight.grad for weight in weights]).flatten(2)
-            momentum = self.state[weights[0]].setdefault("momentum", torch.zeros_like(gradient))
-            momentum.lerp_(gradient, 1 - MOMENTUM)
-            update = orthogonalise(gradient.lerp(momentum, MOMENTUM))
+            state = self.state[weights[0]]
+            if not state:
+                state["momentum"] = torch.zeros_like(gradient)
+            directions.append(gradient.lerp_(state["momentum"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM))
+        for group, update in zip(self.param_groups, orthogonalise(directions), strict=True):
+            weights = group["params"]
             rate = group["lr"] * max(1, update.shape[1] / update.shape[2]) ** 0.5
-            torch._foreach_add_(weights, list(update.reshape(-1, *weights[0].shape)), alpha=-rate)
+            torch._foreach_add_(weights, update.reshape(-1, *weights[0].shape).unbind(), alpha=-rate)
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push the singular values of (N, rows, columns) `matrices` near 1, by five Newton-Schulz steps."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+def orthogonalise(stacks: Sequence[Tensor]) -> list[Tensor]:
+    """Push the singular values of each (N, rows, columns) stack near 1."""
+    tall = [stack.shape[1] > stack.shape[2] for stack in stacks]
+    wide = [stack.mT if turned else stack for stack, turned in zip(stacks, tall, strict=True)]
+    for rows in {stack.shape[1] for stack in wide}:
+        alike = [index for index, stack in enumerate(wide) if stack.shape[1] == rows]
+        grams = [torch.bmm(wide[index], wide[index].mT) for index in alike]
+        factors = _whitening(torch.cat(grams)).split([len(gram) for gram in grams])
+        for index, factor in zip(alike, factors, strict=True):
+            wide[index] = torch.bmm(factor, wide[index])
+    return [stack.mT if turned else stack for stack, turned in zip(wide, tall, strict=True)]
+
+
+def _whitening(gram: Tensor) -> Tensor:
+    """The Q for which QX is five Newton-Schulz steps from X. It needs only XXᵀ, which is far smaller."""
+    norm = gram.diagonal(dim1=1, dim2=2).sum(1).sqrt().view(-1, 1, 1) + 1e-7
+    identity = torch.eye(gram.shape[1], device=gram.device)
+    gram, factor = gram / norm**2, identity / norm
     for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+        step = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315).add_(identity, alpha=3.4445)
+        gram, factor = step.bmm(gram).bmm(step), step.bmm(factor)
+    return factor

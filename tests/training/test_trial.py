@@ -124,7 +124,16 @@ def test_the_compiled_gpu_step_follows_the_eager_one_without_a_sync(trainer):
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
-def test_muon_levels_singular_values(shape):
-    values = torch.linalg.svdvals(orthogonalise(torch.randn(3, *shape, generator=torch.manual_seed(0)) * 100))
-    assert 0.6 < values.min() <= values.max() < 1.25
+def test_muon_levels_singular_values_as_five_newton_schulz_steps_do():
+    torch.manual_seed(0)
+    stacks = [torch.randn(3, *shape) * 100 for shape in [(8, 40), (40, 8), (8, 72), (1, 9), (16, 64)]]
+    low_rank, zero = torch.randn(2, 16, 2) @ torch.randn(2, 2, 50), torch.zeros(1, 8, 8)
+    results = orthogonalise([*stacks, low_rank, zero])
+    for stack, result in zip([*stacks, low_rank, zero], results, strict=True):
+        x = stack.double() / (stack.norm(dim=(1, 2), keepdim=True) + 1e-7)
+        for _ in range(5):
+            gram = x @ x.mT
+            x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+        torch.testing.assert_close(result, x.float(), atol=5e-3, rtol=0)
+    for values in map(torch.linalg.svdvals, results[: len(stacks)]):
+        assert 0.6 < values.min() <= values.max() < 1.25
