@@ -3,41 +3,64 @@
 python benchmarks/timed.py freqdiff search --dataset mnist-5k --family power_law
 """
 
+import os
 import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import psutil
 
+TRIAL_PROCESS = "ray::ImplicitFunc"
+READING_SECONDS = 2.5
 
-def proportional_bytes(root: psutil.Process) -> int:
-    """PSS: memory that processes share is counted once."""
-    total = 0
-    with suppress(psutil.Error):
+
+@dataclass
+class Timing:
+    seconds: float = 0.0
+    lines: list[str] = field(default_factory=list)
+    peak_bytes: int = 0  # PSS: memory that processes share is counted once
+    cpu_beside_trials: float = 0.0  # seconds that other processes used while Tune had a trial's process up
+    cpu: dict[int, float] = field(default_factory=dict)
+
+    def read(self, root):
+        held, others, in_trials = 0, 0.0, False
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.Error):
-                total += process.memory_full_info().pss
-    return total
+                held += process.memory_full_info().pss
+                before, self.cpu[process.pid] = self.cpu.get(process.pid, 0), sum(process.cpu_times()[:2])
+                if "".join(process.cmdline()).startswith(TRIAL_PROCESS):
+                    in_trials = True
+                else:
+                    others += self.cpu[process.pid] - before
+        self.peak_bytes = max(self.peak_bytes, held)
+        self.cpu_beside_trials += others * in_trials
 
 
-def main() -> None:
-    start, peak = time.monotonic(), 0
-    command = psutil.Popen(sys.argv[1:], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def run_timed(arguments, environment=None, echo=False):
+    timing, start = Timing(), time.monotonic()
+    merged = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    command = psutil.Popen(list(map(str, arguments)), env=os.environ | (environment or {}), **merged)
 
-    def watch() -> None:
-        nonlocal peak
+    def watch():
         while command.poll() is None:
-            peak = max(peak, proportional_bytes(command))
-            time.sleep(5)
+            with suppress(psutil.Error):
+                timing.read(command)
+            time.sleep(READING_SECONDS)
 
     threading.Thread(target=watch, daemon=True).start()
     for line in command.stdout:
-        print(f"{time.monotonic() - start:6.1f}  {line}", end="", flush=True)
-    status = command.wait()
-    print(f"exit {status} after {time.monotonic() - start:.1f} s; peak memory {peak / 1e9:.2f} GB")
+        timing.lines.append(line)
+        if echo:
+            print(f"{time.monotonic() - start:6.1f}  {line}", end="", flush=True)
+    if status := command.wait():
+        sys.exit(f"{''.join(timing.lines[-30:]) * (not echo)}{arguments} ended with status {status}")
+    timing.seconds = time.monotonic() - start
+    return timing
 
 
 if __name__ == "__main__":
-    main()
+    result = run_timed(sys.argv[1:], echo=True)
+    print(f"exit after {result.seconds:.1f} s; peak memory {result.peak_bytes / 1e9:.2f} GB")

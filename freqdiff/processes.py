@@ -17,9 +17,9 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(100_000)
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(device: str) -> None:
     """Or glibc hands each step's activations back to the kernel, and page faults take a sixth of the time."""
-    if sys.platform == "linux":
+    if device == "cpu" and sys.platform == "linux":
         for option, mebibytes in MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, mebibytes * 2**20)
 

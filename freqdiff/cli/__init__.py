@@ -1,6 +1,7 @@
 """The command line: every ending becomes one line and an exit status."""
 
 import errno
+import gc
 import signal
 import sys
 import warnings
@@ -23,7 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         signal.signal(number, _interrupt)
     warnings.showwarning = lambda message, *_, **__: console.print(f"note: {message}")
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    sys.exit(run(arguments or ["--help"]))
+    status = run(arguments or ["--help"])
+    gc.freeze()  # or Python spends seconds collecting its libraries on the way out
+    sys.exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:

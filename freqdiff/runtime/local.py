@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 from freqdiff.errors import InputError
 from freqdiff.processes import ending_new_children
@@ -53,7 +53,7 @@ def local_ray(placement: Placement, uses_train: bool, log: Path) -> Iterator[Non
                 logging_to(log),
                 ending_new_children(first=ray.shutdown),
             ):
-                with _no_cloud_probe(Path(scratch)), keeping_sigterm():
+                with _only_needed_daemons(uses_train), _no_cloud_probe(Path(scratch)), keeping_sigterm():
                     ray.init(
                         address="local",
                         num_cpus=placement.hosts[0].cores,
@@ -66,6 +66,13 @@ def local_ray(placement: Placement, uses_train: bool, log: Path) -> Iterator[Non
                 yield
         finally:
             _keep_worker_logs(Path(scratch), log)
+
+
+def _only_needed_daemons(uses_train: bool) -> Any:
+    """Each costs a second or two to start, and ray.init has no switch for them. Ray starts the dashboard's
+    process, and waits for it, even when there is to be no dashboard."""
+    idle = ["start_monitor", "start_log_monitor", *["start_api_server"] * (not uses_train)]
+    return patch.multiple("ray._private.node.Node", **dict.fromkeys(idle, DEFAULT))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -45,11 +45,11 @@ class Pool(ExitStack):
         """Give each of `runs` to `task.trial` in a worker, and all that it reports to `listen`."""
         self._start()
         import ray
-        from ray.util.queue import Queue
 
+        mailbox = self._mailbox  # whose process starts while Tune is imported
         from freqdiff.runtime.feed import Feed
 
-        feed = Feed(runs, listen, Queue(actor_options={"num_cpus": 0, "resources": ON_HEAD}))
+        feed = Feed(runs, listen, mailbox)
         shared = ray.put(task)
         self._tune(shared, feed)
         while feed.out_of_gpu_memory:
@@ -58,7 +58,6 @@ class Pool(ExitStack):
             console.print(f"Out of GPU memory. Going on with run.trials_per_gpu={fewer}.")
             self.placement, feed.out_of_gpu_memory = self.placement.changed(trials_per_gpu=fewer), False
             self._tune(shared, feed)
-        feed.mailbox.shutdown(force=True)
 
     def call(self, function: Callable[[], Any]) -> Any:
         """On a cluster, by a worker: a head has no GPU."""
@@ -73,6 +72,12 @@ class Pool(ExitStack):
         while not ray.wait([result], timeout=1)[0]:
             vigil()
         return ray.get(result)
+
+    @cached_property
+    def _mailbox(self) -> Any:
+        from ray.util.queue import Queue
+
+        return Queue(actor_options={"num_cpus": 0, "resources": ON_HEAD})
 
     def _start(self) -> None:
         if not self.scratch:

@@ -35,12 +35,17 @@ class Recorder:
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
     def __enter__(self) -> Self:
-        self._thread.start()
         return self
+
+    def follow(self) -> None:
+        """Start mirroring in the background, if that has not begun."""
+        if not self._thread.ident:
+            self._thread.start()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._stopping.set()
-        self._thread.join()
+        if self._thread.ident:
+            self._thread.join()
         if error is None:
             self.when_caught_up(lambda mirror: mirror.close("FINISHED"))
         elif not self.behind:

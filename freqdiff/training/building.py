@@ -50,8 +50,7 @@ def new_network(
     from freqdiff.diffusion.lean import lean
     from freqdiff.diffusion.network import Denoiser, standard_unet, zeroed
 
-    if device.type == "cpu":
-        keep_freed_memory()
+    keep_freed_memory(device.type)
     unshuffle, config = settings.network.unshuffle, settings.own.unet_config
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))

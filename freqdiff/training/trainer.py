@@ -67,8 +67,8 @@ class Trainer:
         self.averaged_weights = list(self.average.network.parameters())
         self.optimizers = _optimizers(self.weights, self.settings)
         # Operator and recipe act outside the compiled part, so all operators share one compilation.
-        call = _compiled_ask() if device.type == "cuda" and settings.run.compile else ask
-        self.learner: nn.Module = Learner(self.network, call)
+        self.compiled = device.type == "cuda" and settings.run.compile
+        self.learner: nn.Module = Learner(self.network, _compiled_ask() if self.compiled else ask)
         if self.team.size > 1:
             self.learner = DistributedDataParallel(self.learner)
 
@@ -76,7 +76,8 @@ class Trainer:
         """Train on one batch and return its loss."""
         if self.has_dropout:  # which takes no generator
             torch.manual_seed(derive_seed(self.seed, "dropout", self.steps_done, self.team.rank))
-        torch.compiler.cudagraph_mark_step_begin()
+        if self.compiled:  # it imports the whole compiler
+            torch.compiler.cudagraph_mark_step_begin()
         loss = self.diffusion.loss(self.learner, *self._draw_batch())
         loss.backward()
         nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)

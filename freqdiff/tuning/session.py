@@ -61,6 +61,7 @@ class Session:
             self.checkpoints.check_writable()
         task = self.prepared.task(split, self.checkpoints, placement.threads, self.pool.call)
         self.prepared.floors([split], self.pool.call)  # cached now, while a cluster's GPU is at hand
+        self.recorder.follow()  # no sooner: making a new database would slow the lines above
         label = "Training" if keep else "Confirming" if split == "test" else "Searching"
         with watching(self.prepared.protocol, label, count) as watch:
 

@@ -1,0 +1,23 @@
+"""The rival's recipe for the work that our settings describe."""
+
+import torch
+
+from benchmarks.stock.trial import Recipe
+from freqdiff.metrics.weights import find_weights
+from freqdiff.training.building import new_network
+
+ADAM_RATE_OVER_MUONS = 0.5  # `quick`'s rate is too high for Adam alone
+
+
+def stock_recipe(settings, channels, data_dir=None, **changes):
+    train, scoring = settings.train, settings.eval
+    same = {
+        "unet": dict(new_network(settings, channels, torch.device("meta")).unet.config),
+        "steps": train.steps,
+        "batch": train.batch,
+        "lr": train.lr * (ADAM_RATE_OVER_MUONS if train.optimizer == "muon" else 1),
+        "samples": scoring.samples,
+        "inception_weights": str(find_weights("inception", data_dir)),
+        "inception_px": scoring.input_px,
+    }
+    return Recipe(**same | changes)
