@@ -5,6 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from freqdiff.noise.grid import mirrored
+
 Carry = Literal["pixel", "image", "formula"]
 
 
@@ -22,8 +24,7 @@ def carried(w: Tensor, height: int, width: int, carry: Carry) -> Tensor:
     smooth[0, 0] = _bilinear(w, torch.eye(2, dtype=w.dtype, device="cpu")).mean()
     new = _bilinear(smooth, bins).view(height, width)
     new[0, 0] = w[0, 0]
-    mirrored = new.flip(0, 1).roll((1, 1), (0, 1))  # a Nyquist row stands for both +f and −f
-    return ((new.square() + mirrored.square()) / 2).sqrt()
+    return ((new.square() + mirrored(new).square()) / 2).sqrt()  # a Nyquist row stands for both +f and −f
 
 
 def _bilinear(w: Tensor, bins: Tensor) -> Tensor:

@@ -55,6 +55,11 @@ def half_plane(values: Tensor) -> Tensor:
     return values[..., : values.shape[-1] // 2 + 1]
 
 
+def mirrored(values: Tensor) -> Tensor:
+    """(..., H, W) `values` at −f."""
+    return values.flip(-2, -1).roll((1, 1), (-2, -1))
+
+
 def filtered(images: Tensor, amplitudes: Tensor) -> Tensor:
     """Eq. 6 and 7: scale each frequency of each channel by half-plane `amplitudes`."""
     return torch.fft.irfft2(torch.fft.rfft2(images) * amplitudes, s=images.shape[-2:])

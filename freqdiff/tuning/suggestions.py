@@ -6,6 +6,7 @@ import torch
 
 from freqdiff.data.spectrum import SMALLEST_POWER
 from freqdiff.errors import InputError
+from freqdiff.noise.grid import mirrored
 from freqdiff.noise.operator import Operator
 from freqdiff.tuning.proposals import spread_point
 from freqdiff.tuning.space import Space
@@ -41,4 +42,4 @@ def misfit(operator: Operator, power: torch.Tensor, recipe: str) -> float:
 def _coarse(power: torch.Tensor) -> torch.Tensor:
     rows, columns = ((torch.fft.fftfreq(min(n, LARGEST_SIDE)) * n).round().long() for n in power.shape[1:])
     coarse = power[:, rows][:, :, columns]
-    return (coarse + coarse.flip(1, 2).roll((1, 1), (1, 2))) / 2
+    return (coarse + mirrored(coarse)) / 2
