@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import spearmanr
 
-WAY = "trained", "sampler_steps", "px", "precision"
+from benchmarks.measurements import Way
 
 
 def read_fids(path):
     """{data set: {way of measuring: {operator: [FID of each seed]}}}"""
     fids = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for row in sorted(csv.DictReader(Path(path).read_text().splitlines()), key=lambda row: row["seed"]):
-        way = tuple(int(row[key]) if row[key].isdecimal() else row[key] for key in WAY)
+        way = Way.of(row[key] for key in Way._fields)
         fids[row["data"]][way][row["operator"]].append(float(row["fid"]))
     return fids
 
@@ -31,15 +31,12 @@ def agreement(a, b, shift):
 def main():
     for data, ways in read_fids(sys.argv[1]).items():
         scores = {way: np.array([seeds for _, seeds in sorted(fids.items())]) for way, fids in ways.items()}
-        full, *shortcuts = sorted(scores, key=lambda way: (*way[:3], way[3] != "bf16"), reverse=True)
-        print(f"\n{data}, {len(scores[full])} operators. The first row is the full measurement.")
-        print("| Trained | Sampler steps | Pixels | Precision | ρ, same model | ρ, other seed | FID |")
-        print("|---" * 7 + "|")
-        for way in full, *shortcuts:
-            same, other = (agreement(scores[way], scores[full], shift) for shift in (0, 1))
-            print(
-                f"| {' | '.join(map(str, way))} | {same:.2f} | {other:.2f} | {np.median(scores[way]):.1f} |"
-            )
+        print(f"\n{data}: {len(scores[Way()])} operators. The first row is the full measurement.")
+        print(f"| {' | '.join(Way._fields)} | ρ, same model | ρ, other seed | median FID |\n{'|---' * 9}|")
+        for way in sorted(scores, key=lambda way: (way != Way(), -way.px, -way.trained, -way.sampler_steps)):
+            same, other = (agreement(scores[way], scores[Way()], shift) for shift in (0, 1))
+            cells = *way, f"{same:.2f}", f"{other:.2f}", f"{np.median(scores[way]):.3g}"
+            print(f"| {' | '.join(map(str, cells))} |")
 
 
 if __name__ == "__main__":
