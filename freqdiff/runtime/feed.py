@@ -1,6 +1,7 @@
 """The driver's side of a Tune experiment: hand out runs, and see each one to its end."""
 
 import pickle
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,6 +17,7 @@ from freqdiff.training.run import Report, Run
 
 ATTEMPTS = 3  # for a run whose worker keeps being killed
 FAILURES_TO_GIVE_UP = 3  # in a row
+TICK_SECONDS = 1
 
 
 class Feed(Searcher):
@@ -93,10 +95,12 @@ class Feed(Searcher):
 
 class Ticker(tune.Callback):
     def __init__(self, tick: Callable[[], None]) -> None:
-        self.tick = tick
+        self.tick, self.due = tick, 0.0
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        self.tick()
+        if time.monotonic() >= self.due:  # Tune steps ten times a second, on cores that trials want
+            self.tick()
+            self.due = time.monotonic() + TICK_SECONDS
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tune.Callback, ()

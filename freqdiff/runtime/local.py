@@ -23,6 +23,7 @@ PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is 127.0.0.1
     "RAY_AUTH_MODE": "token",  # loopback is shared with every user of the machine
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process a trial, for a warning that never comes here
+    "RAY_enable_metrics_collection": "0",  # nothing reads them
     "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
 }
