@@ -6,7 +6,6 @@ python -m benchmarks.race [--only trial|search] [--dataset NAME|PATH] [--set KEY
 import argparse
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -47,6 +46,7 @@ def rivals(data):
 def our_trial(given, seed):
     with tempfile.TemporaryDirectory() as folder:
         task = prepared(given, **{"run.evaluations": 1})[0].task("validation", Checkpoints(folder), threads=1)
+        task.readings[""].scorer.score(task.images[:2])  # builds Inception, as the rival's Judge has
         start = time.perf_counter()
         *_, ending = task.trial(Run("trial", "trial", "", 0, f"power_law:alpha={ALPHA}", seed))
         return time.perf_counter() - start, ending.run.score("fid")
@@ -71,10 +71,7 @@ def race_trials(given, data, cores, images):
             (name, pool.submit(*job, seed)) for seed in range(given.repeats) for name, job in sides.items()
         ]
     results = {side: [job.result() for name, job in jobs if name == side] for side in sides}
-    show(
-        "One trial",
-        {side: tuple(map(statistics.median, zip(*r, strict=True))) for side, r in results.items()},
-    )
+    show("One trial", ((side, np.median(repeats, 0)) for side, repeats in results.items()))
 
 
 def our_search(given, folder):
@@ -112,23 +109,29 @@ def stock_search(recipe, settings, cores, images, folder):
 
 def race_searches(given, data, cores, images):
     timing, ledger = our_search(given, images.parent)
-    white = [run.score("fid") for run in ledger.of_role("confirm") if run.spec == "white"]
-    results = {OURS: (timing.seconds, statistics.mean(white))}
-    for name, recipe in rivals(data).items():
-        results[name] = stock_search(recipe, data.settings, cores, images, images.parent)
-    show("A whole search", results)
     # What the driver and Ray's daemons take from running trials is inside those trials' seconds.
-    useful = (sum(run.seconds for run in ledger.runs.values()) - timing.cpu_beside_trials) / cores
-    print(
-        f"Our overhead: {timing.seconds - useful:.0f} s, or {1 - useful / timing.seconds:.1%} of the search."
+    overhead = (
+        timing.seconds - (sum(run.seconds for run in ledger.runs.values()) - timing.cpu_beside_trials) / cores
     )
-    print(f"Our peak memory: {timing.peak_bytes / 1e9:.2f} GB.")
+    print(f"\nOur overhead is {overhead:.0f} s, or {overhead / timing.seconds:.1%} of our search.")
+    print(f"Our peak memory is {timing.peak_bytes / 1e9:.2f} GB.")
+
+    def results():
+        white = [run.score("fid") for run in ledger.of_role("confirm") if run.spec == "white"]
+        yield OURS, (timing.seconds, np.mean(white))
+        for name, recipe in rivals(data).items():
+            yield name, stock_search(recipe, data.settings, cores, images, images.parent)
+
+    show("A whole search", results())
 
 
 def show(title, results):
+    """Ours comes first."""
     print(f"\n| {title} | Seconds | Over ours | FID |\n|---|---|---|---|")
-    for side, (seconds, fid) in results.items():
-        print(f"| {side} | {seconds:.1f} | {seconds / results[OURS][0]:.2f}× | {fid:.1f} |", flush=True)
+    ours = None
+    for side, (seconds, fid) in results:
+        ours = ours or seconds
+        print(f"| {side} | {seconds:.1f} | {seconds / ours:.2f}× | {fid:.1f} |", flush=True)
 
 
 RACES = {"trial": race_trials, "search": race_searches}

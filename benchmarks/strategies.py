@@ -20,7 +20,7 @@ from freqdiff.settings.presets import override
 from freqdiff.tuning.selection import choose
 from freqdiff.tuning.study import Study
 
-RELIABILITY, MOST_TRIALS, GRID_POINTS = 0.8, 60, 9
+RELIABILITY, STREAK, MOST_TRIALS, GRID_POINTS = 0.8, 3, 60, 9
 
 
 def ours(surface, seed):
@@ -55,12 +55,13 @@ def papers_grid(surface, seed):
 
 
 def trials_needed(strategy, surface, repeats):
-    """The first count at which four searches in five have a good answer."""
-    searches = zip(*(strategy(surface, seed) for seed in range(repeats)), strict=True)
+    """The first of three counts running at which four searches in five have a good answer."""
+    searches, streak = zip(*(strategy(surface, seed) for seed in range(repeats)), strict=True), 0
     for trials, answers in zip(range(1, MOST_TRIALS + 1), searches, strict=False):
-        if np.mean([surface.is_good(answer) for answer in answers]) >= RELIABILITY:
-            return trials
-    return f"over {MOST_TRIALS}"
+        streak = streak + 1 if np.mean([surface.is_good(answer) for answer in answers]) >= RELIABILITY else 0
+        if streak == STREAK:
+            return trials - STREAK + 1
+    return f"over {MOST_TRIALS - STREAK}"
 
 
 def main():

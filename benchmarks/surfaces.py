@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.measurements import Way
 from benchmarks.shortcuts import read_fids
 from freqdiff import PowerLaw, TwoBand
 from freqdiff.noise.forms import Shipped, parse_operator
@@ -52,7 +53,7 @@ def surfaces(protocol):
     data, images = protocol.subject, (protocol.size, protocol.spectrum().power)
     if ways := read_fids(RESULTS / "operators.csv").get(data):
         quick, space = preset_settings("quick"), shipped_space("power_law").on(*images)
-        fids = ways[quick.train.steps, quick.eval.steps, quick.eval.input_px, "float32"]
+        fids = ways[Way(quick.train.steps, quick.eval.steps, quick.eval.input_px)]
         logs, points = np.log(list(fids.values())), [space.positions(parse_operator(spec)) for spec in fids]
         yield Surface(space, np.array(points), logs.mean(1), logs.var(1, ddof=1).mean() ** 0.5, degree=2)
     if (table := RESULTS / f"table1-{data}.csv").exists():

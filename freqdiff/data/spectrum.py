@@ -35,7 +35,9 @@ class Spectrum:
         cross = torch.zeros(height, width, channels, channels, dtype=torch.float64)
         for chunk in treatment.chunks(images):
             waves = torch.fft.fft2(chunk - mean, norm="ortho")
-            cross += torch.einsum("nahw,nbhw->hwab", waves, waves.conj()).real / count
+            # The real part of a product with a conjugate, at a fraction of the complex product's cost.
+            parts = torch.view_as_real(waves).permute(2, 3, 1, 0, 4).flatten(3)
+            cross += parts @ parts.mT / count
         axes = torch.linalg.eigh(cross.mean((0, 1))).eigenvectors.flip(1)
         power = torch.einsum("ak,hwab,bk->khw", axes, cross, axes).clamp(min=SMALLEST_POWER)
         return cls(mean.float(), axes.float().contiguous(), power.float().contiguous())

@@ -87,6 +87,13 @@ class EvalSettings(Section):
         return f"{self.extractor} at {self.input_px} px{of}"
 
     @property
+    def size_caveat(self) -> str:
+        reduced = self.pretrained and self.input_px < (native := input_size(self.extractor, None))
+        return (
+            f"\nwhich can rank operators unlike its native {native} px (docs/metrics.md)" if reduced else ""
+        )
+
+    @property
     def confirmation_steps(self) -> int:
         return min(2 * self.steps, MOST_SAMPLER_STEPS)
 

@@ -18,7 +18,8 @@ def plan(request: Request, launcher: str = "", ours: bool = True, **work: str) -
     trial = {
         "training": f"preset {request.preset}: {settings.describe_training()}",
         **_schedule(settings.own.scheduler_config),
-        "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {scoring.describe_features()}",
+        "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {scoring.describe_features()}"
+        + scoring.size_caveat,
     }
     return {
         **({"data": request.source.name} if request.source else {}),
