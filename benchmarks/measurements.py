@@ -49,7 +49,14 @@ class Way(NamedTuple):
         return cls(*(int(text) if text.isdecimal() else text for text in texts))
 
 
-WAYS = [Way(), *(Way(500, 14, px) for px in (75, 107, 150))]
+WAYS = [
+    Way(),
+    Way(500, 14, 299, samples=100, references=300),
+    *(Way(500, 14, px) for px in (150, 107)),
+    *(Way(500, steps, 75) for steps in (50, 20, 14, 8, 6)),
+    Way(500, 14, 75, precision="bf16"),
+    Way(250, 14, 75),
+]
 
 
 class RoundedToBf16(TorchFunctionMode):

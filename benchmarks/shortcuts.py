@@ -32,11 +32,14 @@ def main():
     for data, ways in read_fids(sys.argv[1]).items():
         scores = {way: np.array([seeds for _, seeds in sorted(fids.items())]) for way, fids in ways.items()}
         print(f"\n{data}: {len(scores[Way()])} operators. The first row is the full measurement.")
-        print(f"| {' | '.join(Way._fields)} | ρ, same model | ρ, other seed | median FID |\n{'|---' * 9}|")
-        for way in sorted(scores, key=lambda way: (way != Way(), -way.px, -way.trained, -way.sampler_steps)):
-            same, other = (agreement(scores[way], scores[Way()], shift) for shift in (0, 1))
-            cells = *way, f"{same:.2f}", f"{other:.2f}", f"{np.median(scores[way]):.3g}"
-            print(f"| {' | '.join(map(str, cells))} |")
+        columns = *Way._fields, "ρ, same model", "ρ, other seed", "ρ, same model and px", "median FID"
+        print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+        fullest_first = sorted(scores, key=lambda way: (-way.px, -way.trained, -way.sampler_steps))
+        for way in fullest_first:
+            alike = next(other for other in fullest_first if other.px == way.px)
+            against = (Way(), 0), (Way(), 1), (alike, 0)
+            figures = [f"{agreement(scores[way], scores[other], shift):.2f}" for other, shift in against]
+            print(f"| {' | '.join([*map(str, way), *figures])} | {np.median(scores[way]):.3g} |")
 
 
 if __name__ == "__main__":
