@@ -95,7 +95,8 @@ def on_images(name, count, size, folder):
     quick = preset_settings("quick")
     recipe, real = stock_recipe(quick, 3), freqdiff.load_images(data)[: quick.eval.references]
     score = partial(freqdiff.evaluate, others, data, settings=whole)
-    peer = seconds(lambda: Judge(recipe, real).score(freqdiff.load_images(others)))
+    judge = Judge(recipe, real)  # with the real images' statistics, as our cache has them
+    peer = seconds(lambda: judge.score(freqdiff.load_images(others)))
     row(f"`evaluate()`, {name}; peer torchmetrics", min(seconds(score) for _ in range(2)), peer)
     steps = {"eval.steps": quick.eval.steps}
     row(

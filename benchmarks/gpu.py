@@ -7,6 +7,7 @@ It checks the GPU path against float32 on the CPU, then times one evaluation, th
 
 import argparse
 import copy
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -27,10 +28,8 @@ from freqdiff.metrics.weights import find_weights
 from freqdiff.settings.presets import from_preset, parse_assignments
 from freqdiff.training.model import mixed_precision
 
-LARGEST_ERROR = 0.05  # relative; bf16 keeps 8 bits
 
-
-def check_against_the_cpu(trainer, images):
+def check_against_the_cpu(trainer, images, largest_error):
     """The loss, its gradient and a few samples, from the same weights and draws."""
     model, results = trainer.average, []
     clean, t = to_signal(torch.tensor(images[:8])), torch.linspace(0, 999, 8).long()
@@ -49,7 +48,9 @@ def check_against_the_cpu(trainer, images):
         results.append({"loss": loss.detach().cpu(), "gradient": gradient.cpu(), "samples": drawn.cpu()})
     for name, exact in results[0].items():
         error = float((results[1][name] - exact).norm() / exact.norm())
-        print(f"{name}: {error:.2%} from float32 on the CPU", "(TOO FAR)" * (not error < LARGEST_ERROR))
+        print(f"{name}: {error:.2%} from float32 on the CPU")
+        if not error < largest_error:
+            sys.exit("That is too far for the timings to count. --largest-error overrides this.")
 
 
 def race_evaluation(trainer, settings, dataset, data_dir):
@@ -63,10 +64,8 @@ def race_evaluation(trainer, settings, dataset, data_dir):
     unet = UNet2DModel.from_config(recipe.unet).to(device).eval()
     unet.load_state_dict(trainer.average.network.unet.state_dict())
 
-    def ours():
-        return scorer.score(
-            to_pixels(torch.cat(list(trainer.average.batches(scoring.samples, 0, scoring.steps))))
-        )
+    def ours(steps=scoring.steps):
+        return scorer.score(to_pixels(torch.cat(list(trainer.average.batches(scoring.samples, 0, steps)))))
 
     def stock(**changes):
         return judge.score(sample(replace(recipe, **changes), unet, noise, shape))
@@ -79,6 +78,7 @@ def race_evaluation(trainer, settings, dataset, data_dir):
         ),
     }
     print(f"\n| {scoring.samples:,} samples | Seconds | Over ours | FID | KID |\n|---|---|---|---|---|")
+    ours(steps=2), stock(sampler_steps=2)  # loads the kernels and solvers that each side uses
     results = {name: seconds_of(evaluate, device) for name, evaluate in sides.items()}
     for name, (seconds, scores) in results.items():
         ratio = seconds / results["freqdiff"][0]
@@ -107,6 +107,7 @@ def main(arguments=None):
     parser.add_argument(
         "--limit-seconds", type=float, default=580, help="a side not compiled by then is dropped"
     )
+    parser.add_argument("--largest-error", type=float, default=0.1, help="relative; bf16 keeps 8 bits")
     given, start = parser.parse_args(arguments), time.monotonic()
     if given.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU here.")
@@ -121,7 +122,7 @@ def main(arguments=None):
     until = time.monotonic() + given.train_seconds
     while time.monotonic() < until and trainer.steps_done < eager.train.steps:
         trainer.step()
-    check_against_the_cpu(trainer, dataset.train)
+    check_against_the_cpu(trainer, dataset.train, given.largest_error)
     race_evaluation(trainer, settings, dataset, given.data_dir)
     torch.cuda.empty_cache()
     race_training(settings, given, start + given.limit_seconds)

@@ -75,9 +75,12 @@ class Side:
         return self.stop()
 
     def rate(self, seconds):
-        for pipe in self.pipes:
-            pipe.send(seconds)
-        return sum(pipe.recv() for pipe in self.pipes)
+        try:
+            for pipe in self.pipes:
+                pipe.send(seconds)
+            return sum(pipe.recv() for pipe in self.pipes)
+        except (EOFError, OSError):
+            return float("nan")
 
     def stop(self):
         for process in self.processes:

@@ -18,6 +18,12 @@ from torchmetrics.image.fid import FrechetInceptionDistance
 from torchmetrics.image.kid import KernelInceptionDistance
 
 warnings.filterwarnings("ignore", "Metric `Kernel Inception Distance` will save")
+GPU_LOADER = {
+    "num_workers": 4,
+    "pin_memory": True,
+    "persistent_workers": True,
+    "multiprocessing_context": "fork",
+}
 SCHEDULERS = {"ddim": DDIMScheduler, "dpm_solver": DPMSolverMultistepScheduler}
 
 
@@ -72,7 +78,7 @@ class Training:
         self.average = EMAModel(self.unet.parameters(), use_ema_warmup=True, foreach=True)
         self.optimizer = torch.optim.AdamW(self.unet.parameters(), recipe.lr, fused=True)
         self.rate = get_cosine_schedule_with_warmup(self.optimizer, recipe.steps // 20, recipe.steps)
-        workers = {"num_workers": 4, "pin_memory": True, "persistent_workers": True} if recipe.on_gpu else {}
+        workers = GPU_LOADER if recipe.on_gpu else {}
         loader = DataLoader(TensorDataset(images), recipe.batch, shuffle=True, drop_last=True, **workers)
         self.batches = itertools.chain.from_iterable(itertools.repeat(loader))
 

@@ -6,7 +6,7 @@ from diffusers import UNet2DModel
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, addmm, nn
-from torch.nn.functional import avg_pool2d, conv2d, conv_transpose2d, silu
+from torch.nn.functional import avg_pool2d, conv2d, conv_transpose2d, pad, silu
 
 
 class LeanResnet(ResnetBlock2D):
@@ -28,7 +28,8 @@ class LeanUpsample(Upsample2D):
     """Doubled pixels under a 3×3 kernel are the pixels under a transposed 4×4: 4/9 of the products."""
 
     def forward(self, x: Tensor, *_: Any) -> Tensor:
-        kernel = avg_pool2d(self.conv.weight, 2, stride=1, padding=1, divisor_override=1)
+        # Padded by hand: on CUDA, some torch releases forget the pool's own padding in its gradient.
+        kernel = avg_pool2d(pad(self.conv.weight, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)
         return conv_transpose2d(x, kernel.flip(2, 3).transpose(0, 1), self.conv.bias, stride=2, padding=1)
 
 

@@ -77,7 +77,10 @@ class Pool(ExitStack):
     def _mailbox(self) -> Any:
         from ray.util.queue import Queue
 
-        return Queue(actor_options={"num_cpus": 0, "resources": ON_HEAD})
+        mailbox = Queue(actor_options={"num_cpus": 0, "resources": ON_HEAD})
+        if self.placement.address:  # a user's own Ray outlives us
+            self.callback(mailbox.shutdown, force=True)
+        return mailbox
 
     def _start(self) -> None:
         if not self.scratch:
