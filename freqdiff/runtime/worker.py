@@ -13,7 +13,7 @@ import ray
 from ray import tune
 from ray.util.queue import Queue
 
-from freqdiff.processes import collect_garbage_rarely
+from freqdiff.processes import collect_garbage_rarely, keep_freed_memory
 from freqdiff.runtime.crash import Crash
 from freqdiff.training.run import Report, Run
 
@@ -41,6 +41,7 @@ def tune_trial(config: dict[str, Any], launch: Launch) -> None:
 def _work(launch: Launch, run: Run) -> Report:
     """Progress goes by mailbox, since `tune.report` would make the trial wait for the driver."""
     collect_garbage_rarely()
+    keep_freed_memory("cpu")  # for a user's own objective too
     for report in ray.get(launch.task).trial(run):
         if report.run.state == "running":
             launch.mailbox.put(pickle.dumps(report))  # as bytes, so the mailbox need not import our code
