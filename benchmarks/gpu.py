@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from diffusers import UNet2DModel
 
-from benchmarks.rivals import stock_recipe
+from benchmarks.rivals import ALPHA, stock_recipe
 from benchmarks.stock.trial import Judge, PowerLawNoise, sample
-from benchmarks.throughput import ALPHA, our_trainer, race_training, seconds_of
+from benchmarks.throughput import our_trainer, race_training, seconds_of
 from freqdiff.data.dataset import prepare
 from freqdiff.data.sources import find_source
 from freqdiff.data.treatment import to_pixels, to_signal

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.rivals import stock_recipe
+from benchmarks.rivals import ALPHA, OURS, stock_recipe
 from benchmarks.stock.trial import Judge, run_trial
 from benchmarks.timed import run_timed
 from freqdiff.settings.presets import parse_assignments
@@ -25,8 +25,6 @@ from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.run import Run
 from freqdiff.tuning.request import Request
-
-OURS, ALPHA = "freqdiff", -0.3
 
 
 def prepared(given, **changes):

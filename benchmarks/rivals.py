@@ -6,6 +6,8 @@ from benchmarks.stock.trial import Recipe
 from freqdiff.metrics.weights import find_weights
 from freqdiff.training.building import new_network
 
+OURS = "freqdiff"
+ALPHA = -0.3  # of the power law that both sides are timed with
 ADAM_RATE_OVER_MUONS = 0.5  # `quick`'s rate is too high for Adam alone
 
 

@@ -7,14 +7,13 @@ from multiprocessing import get_context
 import numpy as np
 import torch
 
-from benchmarks.rivals import stock_recipe
+from benchmarks.rivals import ALPHA, OURS, stock_recipe
 from benchmarks.stock.trial import PowerLawNoise, Training
 from freqdiff import PowerLaw
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.training.building import new_process
 from freqdiff.training.trainer import Trainer
 
-ALPHA, OURS = -0.3, "freqdiff"
 WARM_STEPS, STEPS_BETWEEN_SYNCS, BATCHES_AN_EPOCH = 5, 10, 100
 
 
