@@ -13,6 +13,7 @@ from freqdiff.data.dataset import Dataset
 from freqdiff.data.treatment import Treatment
 from freqdiff.errors import InputError
 from freqdiff.files import atomically, cache_dir, digest
+from freqdiff.noise.grid import filtered, half_plane
 
 SMALLEST_POWER = 1e-6
 IMAGES_MEASURED = 10_000  # each bin's power is then known to about 1 %
@@ -24,6 +25,15 @@ class Spectrum:
     mean: Tensor  # (C, H, W): the mean image μ
     axes: Tensor  # (C, C): the principal colour axes, one a column, the strongest first
     power: Tensor  # (C, H, W): S around μ along each axis, in fft2 order; unit white noise has S = 1
+
+    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        """Signals from the Gaussian itself."""
+        white = torch.randn(count, *self.mean.shape, generator=generator)
+        return self.shaped(white, half_plane(self.power))
+
+    def shaped(self, white: Tensor, variance: Tensor) -> Tensor:
+        """White noise turned into μ plus noise with this half-plane variance along each colour axis."""
+        return self.mean + torch.einsum("ck,nkhw->nchw", self.axes, filtered(white, variance.sqrt()))
 
     @classmethod
     def measure(cls, images: np.ndarray | Tensor, bands: BandSettings = UNTREATED) -> Self:

@@ -45,7 +45,7 @@ def sample_unet(
     bounded = pictures or bool(
         -1 <= images.min() <= images.max() <= 1 and scheduler.config.get("clip_sample")
     )
-    process = Process(operator, spectrum, schedule, recipe, bounded=bounded, pictures=bounded)
+    process = Process(operator, spectrum, schedule, recipe, bounded=bounded)
     white = torch.randn(n, *images.shape[1:], generator=generator, device=unet.device)
     was_training = unet.training
     try:

@@ -15,9 +15,10 @@ from freqdiff.diffusion.samplers import SAMPLERS
 from freqdiff.noise.amplitudes import Amplitudes
 from freqdiff.noise.grid import filtered, half_plane
 from freqdiff.noise.operator import Operator
-from freqdiff.noise.schedule import HIGHEST_START, Schedule
+from freqdiff.noise.schedule import Schedule
 
-DROWNED_SNR = 0.25
+DROWNED_SNR = 0.1  # of the strongest frequency, where sampling starts
+CLEAN_SNR = 12  # of the weakest frequency, where sampling ends
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Process:
     recipe: Recipe = field(default_factory=Epsilon)
     omitted: Sequence[Band] = ()
     bounded: bool = True  # whether the images lie in [−1, 1], once any omitted band is back
-    pictures: bool = True
+    trains_as_sampled: bool = False  # on the sampler's noise range only, and through its clamp
 
     def kept(self) -> Tensor | None:
         return kept_frequencies(self.omitted, *self.spectrum.mean.shape[-2:])
@@ -44,17 +45,26 @@ class Process:
         sigma = self.schedule.sigma[-1]
         return float((self.spectrum.power / (sigma * self.amplitudes().at(sigma)) ** 2).max())
 
-    def timesteps(self, count: int) -> Tensor:
-        """Those that a sampler visits.
+    def noise_range(self) -> range:
+        """The timesteps at which there is something to denoise, for this data under this operator.
 
-        An error in ε reaches x̂_0 multiplied by σ, and values have no range to hold it. So they start no
-        higher than they must: where noise so drowns every frequency that the Gaussian start is right.
+        Above them noise drowns every frequency, so the Gaussian start is already right and a network can add
+        only its own error, times σ. Below them the noise is faint beside the signal at every frequency.
         """
-        if self.pictures:
-            return self.schedule.timesteps(count)
-        weakest = torch.stack(self.amplitudes().ends).amin(0)
-        drowned = float((self.spectrum.power / weakest**2 / DROWNED_SNR).max().sqrt())
-        return self.schedule.timesteps(count, min(drowned, HIGHEST_START))
+        ratios = torch.stack([self.spectrum.power / w**2 for w in self.amplitudes().ends])
+        ratios = ratios if (kept := self.kept()) is None else ratios[..., kept]
+        return self.schedule.between(
+            float(ratios.min() / CLEAN_SNR) ** 0.5, float(ratios.max() / DROWNED_SNR) ** 0.5
+        )
+
+    def timesteps(self, count: int) -> Tensor:
+        """Those that a sampler visits."""
+        return self.schedule.timesteps(count, self.noise_range())
+
+    def training_timesteps(self) -> Tensor:
+        """Training picks evenly among these."""
+        among = self.noise_range() if self.trains_as_sampled else range(len(self.schedule.alpha_bar))
+        return self.recipe.timesteps(self.schedule, among)
 
     def on(self, device: torch.device | str, dtype: torch.dtype = torch.float32) -> "Diffusion":
         return Diffusion(self, torch.device(device), dtype)
@@ -69,6 +79,9 @@ class Diffusion:
 
         spectrum, kept = process.spectrum, process.kept()
         self.recipe, self.bounded = process.recipe, process.bounded
+        self.forgives_overshoot = (
+            process.trains_as_sampled and self.bounded and kept is None and self.recipe.pixelwise
+        )
         self.data = Spectrum(*map(resident, (spectrum.mean, spectrum.axes, half_plane(spectrum.power))))
         self.sigma = resident(process.schedule.sigma)
         self.amplitudes = process.amplitudes().map(lambda w: resident(half_plane(w)))
@@ -82,13 +95,16 @@ class Diffusion:
         """`clean` has no omitted band, and what the network answers in one is not counted."""
         level = self.level(t)
         error = self.recipe.error(predict, clean, filtered(white, self._only_kept(level.weights)), level)
+        if self.forgives_overshoot:
+            # The sampler clamps x̂_0, so overshooting a pure black or white pixel costs a sample nothing.
+            # The best x̂_0 is unchanged, and a small network can reach it without speckling flat backgrounds.
+            error = error.masked_fill((clean.abs() == 1) & (error * clean < 0), 0)
         return (error if self.kept is None else filtered(error, self.kept)).square().mean()
 
     def start(self, white: Tensor, t: Tensor) -> Tensor:
         """Turn white noise into x ~ N(μ, S + σ²w²). Where w is small, x_T is far from pure noise."""
         level = self.level(t)
-        along_axes = filtered(white, (self.data.power + (level.sigma * level.weights) ** 2).sqrt())
-        return self.data.mean + torch.einsum("ck,nkhw->nchw", self.data.axes, along_axes)
+        return self.data.shaped(white, self.data.power + (level.sigma * level.weights) ** 2)
 
     @torch.no_grad()
     def reverse(

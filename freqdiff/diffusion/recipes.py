@@ -24,6 +24,8 @@ class Level:
 
 
 class Recipe(ABC):
+    pixelwise = True  # whether `error` is a positive multiple of x_0 − x̂_0
+
     @abstractmethod
     def error(self, predict: Predictor, clean: Tensor, noise: Tensor, level: Level) -> Tensor:
         """What training squares."""
@@ -32,9 +34,9 @@ class Recipe(ABC):
     def estimate(self, predict: Predictor, x: Tensor, level: Level) -> Tensor:
         """x̂_0."""
 
-    def timesteps(self, schedule: Schedule) -> Tensor:
-        """Training picks evenly among these."""
-        return torch.arange(len(schedule.alpha_bar))
+    def timesteps(self, schedule: Schedule, among: range) -> Tensor:
+        """Training picks evenly from these, which lie in `among`."""
+        return torch.arange(among.start, among.stop)
 
 
 class Epsilon(Recipe):

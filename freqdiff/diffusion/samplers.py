@@ -13,10 +13,9 @@ Noise = Callable[[], Tensor]
 
 
 def ddpm(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
-    """Ancestral sampling at any stride. Eq. 2 adds white noise; the posterior's is shaped like the rest."""
+    """Ancestral sampling at any stride."""
     for i in range(len(levels) - 1):
-        kept = (levels[i + 1] / levels[i]) ** 2
-        x = _towards(denoise(x, i), x, kept) + levels[i + 1] * (1 - kept).sqrt() * noise()
+        x = _ancestral_step(denoise(x, i), x, levels[i], levels[i + 1], noise)
     return denoise(x, len(levels) - 1)
 
 
@@ -29,17 +28,37 @@ def ddim(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
 
 def dpm_solver(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
     """DPM-Solver++ 2M (Lu et al., 2022): DDIM towards x̂_0 extrapolated to the middle of the step."""
+    return ddim(_extrapolating(denoise, levels), x, levels, noise)
+
+
+def sde_dpm_solver(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
+    """The same extrapolation in ancestral steps, whose fresh noise washes out a weak network's errors."""
+    return ddpm(_extrapolating(denoise, levels), x, levels, noise)
+
+
+def _extrapolating(denoise: Denoise, levels: Tensor) -> Denoise:
+    """`denoise`, carried half a step on along its last two answers, except at the first and last level."""
     step_sizes = (levels[:-1] / levels[1:]).log()
-    previous = clean = denoise(x, 0)
-    for i in range(len(levels) - 1):
-        target = clean + step_sizes[i] / (2 * step_sizes[i - 1]) * (clean - previous) if i else clean
-        x = _towards(target, x, levels[i + 1] / levels[i])
-        previous, clean = clean, denoise(x, i + 1)
-    return clean
+    latest: Tensor | None = None
+
+    def extrapolate(x: Tensor, i: int) -> Tensor:
+        nonlocal latest
+        previous, latest = latest, denoise(x, i)
+        if previous is None or i == len(step_sizes):
+            return latest
+        return latest + step_sizes[i] / (2 * step_sizes[i - 1]) * (latest - previous)
+
+    return extrapolate
+
+
+def _ancestral_step(clean: Tensor, x: Tensor, level: Tensor, lower: Tensor, noise: Noise) -> Tensor:
+    """Eq. 2 adds white noise. The posterior's noise is shaped like the rest."""
+    kept = (lower / level) ** 2
+    return _towards(clean, x, kept) + lower * (1 - kept).sqrt() * noise()
 
 
 def _towards(clean: Tensor, x: Tensor, kept: Tensor) -> Tensor:
     return clean + kept * (x - clean)
 
 
-SAMPLERS = {sampler.__name__: sampler for sampler in (ddpm, ddim, dpm_solver)}
+SAMPLERS = {sampler.__name__: sampler for sampler in (ddpm, ddim, dpm_solver, sde_dpm_solver)}

@@ -16,6 +16,8 @@ TIME_PER_LOG_SIGMA = 4
 
 
 class Spectral(Recipe):
+    pixelwise = False
+
     def error(self, predict: Predictor, clean: Tensor, noise: Tensor, level: Level) -> Tensor:
         linear, spread, answer = _parts(predict, clean + level.sigma * noise, level)
         target = (_waves(clean - level.data.mean, level) - linear) / spread
@@ -25,8 +27,8 @@ class Spectral(Recipe):
         linear, spread, answer = _parts(predict, x, level)
         return level.data.mean + _image(linear + spread * answer, level)
 
-    def timesteps(self, schedule: Schedule) -> Tensor:
-        return log_normal_timesteps(schedule, *LOG_SIGMA)
+    def timesteps(self, schedule: Schedule, among: range) -> Tensor:
+        return log_normal_timesteps(schedule, *LOG_SIGMA).clamp(among[0], among[-1])
 
 
 def log_normal_timesteps(schedule: Schedule, mean: float, deviation: float) -> Tensor:

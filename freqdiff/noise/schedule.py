@@ -28,19 +28,22 @@ class Schedule:
     def sigma(self) -> Tensor:
         return (1 / self.alpha_bar - 1).sqrt()
 
-    def timesteps(self, count: int, highest: float = HIGHEST_START) -> Tensor:
-        """`count` distinct timesteps from σ = `highest` down, as evenly spaced in log σ as whole ones get.
+    def between(self, lowest: float, highest: float) -> range:
+        """The timesteps, at least two, from the last with σ ≤ `lowest` to the last with σ ≤ `highest`."""
+        stop = max(2, int((self.sigma <= min(highest, HIGHEST_START)).sum()))
+        return range(min(max(0, int((self.sigma <= lowest).sum()) - 1), stop - 2), stop)
+
+    def timesteps(self, count: int, among: range) -> Tensor:
+        """At most `count` distinct timesteps, falling, as evenly spaced in log σ as whole ones get.
 
         Even spacing in t leaves an error that depends on the operator, and could pick a search's winner.
         """
-        log_sigma = self.sigma[: max(2, int((self.sigma <= highest).sum()))].log()
+        log_sigma = self.sigma[among].log()
         count = min(count, len(log_sigma))
         targets = torch.linspace(log_sigma[0], log_sigma[-1], count, dtype=log_sigma.dtype)
         # Near t = 0 several targets round to one timestep: push those apart.
         rank = torch.arange(count)
-        return (
-            (self.nearest(targets) - rank).cummax(0).values.clamp(max=len(log_sigma) - count) + rank
-        ).flip(0)
+        return ((self.nearest(targets) - rank).cummax(0).values.clamp(max=among.stop - count) + rank).flip(0)
 
     def nearest(self, log_sigmas: Tensor) -> Tensor:
         return (log_sigmas[:, None] - self.sigma.log()).abs().argmin(1)

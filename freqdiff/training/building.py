@@ -32,7 +32,9 @@ def new_process(settings: Settings, operator: Operator, spectrum: Spectrum, pict
     recipe = Spectral() if settings.recipe == "spectral" else predicting
     corrupted = Treatment.of(settings.band, spectrum.mean.shape[1:]).leaves_corruption
     bounded = pictures and config.get("clip_sample", True) and not corrupted
-    return Process(operator, spectrum, schedule, recipe, settings.band.omitted, bounded, pictures)
+    return Process(
+        operator, spectrum, schedule, recipe, settings.band.omitted, bounded, settings.train.as_sampled
+    )
 
 
 def schedule_for(settings: Settings) -> Schedule:

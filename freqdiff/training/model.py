@@ -24,7 +24,7 @@ from freqdiff.training.randomness import derive_seed
 from freqdiff.training.reading import Finish
 from freqdiff.training.run import Report
 
-FORMAT = "model", 2
+FORMAT = "model", 3
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 SPECTRUM_FILE = "spectrum.safetensors"

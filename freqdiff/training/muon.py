@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-MOMENTUM = 0.9
+MOMENTUM = 0.8
 
 
 class Muon(torch.optim.Optimizer):

@@ -19,7 +19,7 @@ from freqdiff.settings.sections import Settings
 from freqdiff.training.grid import viewable
 from freqdiff.training.model import Model
 
-FORMAT = "pipeline", 1
+FORMAT = "pipeline", 2
 LOADER = '''"""Load this folder with DiffusionPipeline.from_pretrained(folder, trust_remote_code=True)."""
 
 import freqdiff

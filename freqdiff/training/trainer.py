@@ -57,8 +57,9 @@ class Trainer:
         self.images = _resident(images, device)
         self.treatment = Treatment.of(settings.band, images.shape[2:], device)
         self.diffusion = process.on(device)
-        self.timesteps = process.recipe.timesteps(process.schedule).to(device)
+        self.timesteps = process.training_timesteps().to(device)
         self.generator = torch.Generator(device)
+        self.epoch, self.order = -1, torch.empty(0)
 
         self.network = new_network(settings, images.shape[1], device, seed, start)
         self.has_dropout = any(isinstance(m, nn.Dropout) and m.p for m in self.network.modules())
@@ -94,9 +95,9 @@ class Trainer:
         return loss.detach()
 
     def _draw_batch(self) -> tuple[Tensor, Tensor, Tensor]:
+        chosen = self._choose_images()
         generator = self.generator.manual_seed(derive_seed(self.seed, "step", self.steps_done))
         batch, choices, device = self.settings.batch, len(self.timesteps), self.device
-        chosen = torch.randint(len(self.images), (batch,), generator=generator, device=device)
         white = torch.randn(batch, *self.images.shape[1:], generator=generator, device=device)
         # One t from each equal slice of its distribution, which steadies a small batch's gradient.
         offsets = torch.randint(choices, (batch,), generator=generator, device=device)
@@ -104,6 +105,16 @@ class Trainer:
         # Every worker draws the whole batch and keeps its share, so their number changes no draw.
         chosen, white, t = (values[self.team.share] for values in (chosen, white, t))
         return self.treatment(self.images[chosen], chosen), white, t
+
+    def _choose_images(self) -> Tensor:
+        """In shuffled epochs, so that a short run sees every image about equally often."""
+        count, batch = len(self.images), self.settings.batch
+        epoch, position = divmod(self.steps_done, max(1, count // batch))
+        if epoch != self.epoch:
+            generator = self.generator.manual_seed(derive_seed(self.seed, "epoch", epoch))
+            order = torch.randperm(max(count, batch), generator=generator, device=self.device)
+            self.epoch, self.order = epoch, order % count
+        return self.order[position * batch : (position + 1) * batch]
 
     def state(self) -> dict[str, Tensor]:
         tensors = {"steps_done": torch.tensor(self.steps_done)}

@@ -9,7 +9,8 @@ import torch
 from freqdiff import PowerLaw, White, load_images
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.data.treatment import to_pixels
-from freqdiff.diffusion.process import Process
+from freqdiff.diffusion.process import CLEAN_SNR, DROWNED_SNR, Process
+from freqdiff.diffusion.recipes import PREDICTING
 from freqdiff.diffusion.samplers import SAMPLERS
 from freqdiff.diffusion.spectral import Spectral
 from freqdiff.noise.families import FAMILIES
@@ -21,6 +22,7 @@ from tests.support import every_family, shared_data
 
 SIZE = 6, 7
 SCHEDULE = Schedule.linear()
+WHOLE = range(1000)
 
 
 @pytest.fixture(scope="module")
@@ -46,23 +48,26 @@ def wiener(spectrum, operator):
     return predict
 
 
-def closed_form(sampler, power, operator, steps):
-    """The output's variance in each bin, worked out apart from the samplers' code."""
-    sigma = SCHEDULE.sigma[SCHEDULE.timesteps(steps)].view(-1, 1, 1, 1)
+def closed_form(sampler, power, operator, steps, among=WHOLE):
+    """The output's variance in each bin, worked out apart from the samplers' code.
+
+    Each step is linear in x and in the previous estimate e, so it is enough to follow their covariances.
+    """
+    sigma = SCHEDULE.sigma[SCHEDULE.timesteps(steps, among)].view(-1, 1, 1, 1)
     noise = (sigma * operator.amplitudes(*power.shape[1:]).at(sigma)) ** 2
-    gain = power / (power + noise)
-    variance, earlier_estimate = power + noise[0], None
-    for i in range(steps - 1):
+    gain, stochastic = power / (power + noise), sampler in ("ddpm", "sde_dpm_solver")
+    xx, xe, ee = power + noise[0], 0, 0
+    for i in range(len(sigma) - 1):
         fall = noise[i + 1] / noise[i]
-        if sampler == "ddpm":
-            variance = (gain[i] * (1 - fall) + fall) ** 2 * variance + noise[i + 1] * (1 - fall)
-            continue
-        estimate = used = gain[i] * variance.sqrt()
-        if sampler == "dpm_solver" and i:
-            r = (noise[i - 1] / noise[i]).log() / -fall.log()
-            used = (1 + 1 / (2 * r)) * estimate - earlier_estimate / (2 * r)
-        variance, earlier_estimate = (fall.sqrt() * variance.sqrt() + (1 - fall.sqrt()) * used) ** 2, estimate
-    return gain[-1] ** 2 * variance
+        kept, fresh = (fall, noise[i + 1] * (1 - fall)) if stochastic else (fall.sqrt(), 0)
+        ahead = fall.log() / (noise[i] / noise[i - 1]).log() / 2 if "solver" in sampler and i else 0
+        of_x, of_e = kept + (1 - kept) * (1 + ahead) * gain[i], -(1 - kept) * ahead
+        xx, xe, ee = (
+            of_x**2 * xx + 2 * of_x * of_e * xe + of_e**2 * ee + fresh,
+            gain[i] * (of_x * xx + of_e * xe),
+            gain[i] ** 2 * xx,
+        )
+    return gain[-1] ** 2 * xx
 
 
 @every_family
@@ -74,7 +79,7 @@ def test_samples_have_the_closed_form_variance(gaussian, operator, sampler, reci
         process, predict = replace(process, recipe=Spectral()), lambda x, t: 0 * x
     generator = torch.Generator().manual_seed(1)
     white = torch.randn(6000, 3, *SIZE, generator=generator)
-    images = process.on("cpu").reverse(predict, white, SCHEDULE.timesteps(5), sampler, generator)
+    images = process.on("cpu").reverse(predict, white, SCHEDULE.timesteps(5, WHOLE), sampler, generator)
     expected = closed_form(sampler, gaussian.power, operator, 5)
     found = waves(images, gaussian) / expected.sqrt()
     assert ((found.abs() ** 2).mean(0) - 1).abs().max() < 0.07
@@ -102,11 +107,59 @@ def test_the_start_holds_what_is_left_of_the_images_at_t(gaussian):
     assert ((waves(start, gaussian).abs() ** 2).mean(0) / expected - 1).abs().max() < 0.07
 
 
-def test_values_start_as_low_as_the_gaussian_start_allows(gaussian):
+def test_the_noise_range_follows_the_data_and_the_operator(gaussian):
     faint = replace(gaussian, power=gaussian.power.clamp(max=9))
-    assert Process(White(), faint).timesteps(8)[0] == 999
-    first = Process(White(gain=2), faint, pictures=False).timesteps(8)[0]
-    assert SCHEDULE.sigma[first] == pytest.approx(3, rel=0.01)
+    for operator in White(), White(gain=2), PowerLaw(-0.5):
+        first, *_, last = SCHEDULE.sigma[Process(operator, faint).timesteps(8)]
+        snr = faint.power / operator.weights(*SIZE) ** 2
+        assert snr.max() / first**2 == pytest.approx(DROWNED_SNR, rel=0.03)
+        assert snr.min() / last**2 == pytest.approx(CLEAN_SNR, rel=0.1)
+
+
+@every_family
+def test_training_reaches_the_closed_form_minimum_of_the_loss(gaussian, operator):
+    """A filter with a free gain for each frequency, colour axis and timestep can be the exact denoiser."""
+    data = replace(gaussian, power=gaussian.power.clamp(max=30))
+    diffusion, generator = Process(operator, data, bounded=False).on("cpu"), torch.manual_seed(0)
+    levels = torch.tensor([150, 400, 600])
+    sigma = SCHEDULE.sigma[levels].float().view(-1, 1, 1, 1)
+    gains = torch.zeros(3, 3, *SIZE, requires_grad=True)
+
+    def predict(x_t, t):
+        level = torch.bucketize(t, levels)
+        noise = gains[level] * waves(x_t * (1 + sigma[level] ** 2).sqrt(), data) / sigma[level]
+        return torch.einsum("ck,nkhw->nchw", data.axes, torch.fft.ifft2(noise, norm="ortho").real)
+
+    def loss(count):
+        clean = data.draw(3 * count, generator)
+        return diffusion.loss(predict, clean, torch.randn_like(clean), levels.repeat(count))
+
+    optimizer = torch.optim.Adam([gains], 0.05, betas=(0.8, 0.95))
+    cooling = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 150)
+    for _ in range(150):
+        loss(64).backward()
+        optimizer.step(), cooling.step(), optimizer.zero_grad()
+    w2 = operator.amplitudes(*SIZE).at(sigma) ** 2
+    minimum = (w2 * data.power / (data.power + sigma**2 * w2)).mean()
+    assert loss(3000).item() == pytest.approx(minimum.item(), rel=0.015)
+
+
+@pytest.mark.parametrize("recipe", PREDICTING.values(), ids=PREDICTING)
+def test_training_as_sampled_forgives_only_what_the_clamp_removes(gaussian, recipe):
+    process = Process(White(), gaussian, recipe=recipe, trains_as_sampled=True)
+    visited, trained = process.timesteps(8), process.training_timesteps()
+    assert (trained.min(), trained.max()) == (visited.min(), visited.max())
+    t = torch.tensor([300])
+
+    def loss(pixel, estimate, **changes):
+        diffusion, clean = replace(process, **changes).on("cpu"), torch.full((1, 3, *SIZE), pixel)
+        at_0, at_1 = (recipe.estimate(lambda x, t, v=v: v + 0 * x, clean, diffusion.level(t)) for v in (0, 1))
+        return diffusion.loss(lambda x, t: (estimate - at_0) / (at_1 - at_0), clean, 0 * clean, t)
+
+    assert loss(-1.0, -1.5) == loss(1.0, 1.5) == 0
+    counted = [loss(-1.0, -0.5), loss(0.75, 1.25), loss(1.0, 1.5, bounded=False)]
+    assert counted == pytest.approx([loss(1.0, 1.5, trains_as_sampled=False)] * 3, rel=1e-4)
+    assert min(counted) > 0.1
 
 
 def test_measuring_recovers_a_known_spectrum(gaussian):
@@ -144,7 +197,8 @@ def test_sampler_error_cannot_pick_the_winner(real_power, preset):
     scoring = preset_settings(preset).eval
     for operator in shipped_corners(real_power):
         weights = operator.weights(*real_power.shape[1:], t=0)
-        ratio = closed_form(scoring.sampler, real_power, operator, scoring.steps) / real_power
+        among = Process(operator, Spectrum(real_power, None, real_power)).noise_range()
+        ratio = closed_form(scoring.sampler, real_power, operator, scoring.steps, among) / real_power
         # What lies under the schedule's lowest noise is lost at any step count, by any sampler.
         reachable = real_power / (real_power + (SCHEDULE.sigma[0] * weights) ** 2)
         assert (ratio / reachable - 1).abs().max() < 0.15, operator

@@ -11,7 +11,7 @@ from freqdiff.diffusion.network import Denoiser, standard_unet
 from freqdiff.diffusion.process import Process
 from freqdiff.diffusion.recipes import PREDICTING
 from freqdiff.noise.schedule import Schedule
-from freqdiff.settings.presets import preset_settings
+from freqdiff.settings.presets import PRESETS, from_preset, preset_settings
 from freqdiff.training.building import new_network
 
 
@@ -71,7 +71,7 @@ def test_the_loss_is_that_of_a_diffusers_loop(prediction):
 def test_sampling_skips_the_top_of_a_cosine_schedule():
     schedule = schedule_of(build_scheduler({"beta_schedule": "squaredcos_cap_v2"}))
     assert schedule.sigma[-1] > 10_000
-    assert 100 < schedule.sigma[schedule.timesteps(14)[0]] <= 160
+    assert 100 < schedule.sigma[schedule.between(0, torch.inf)[-1]] <= 160
 
 
 @pytest.mark.parametrize(
@@ -91,10 +91,12 @@ def test_an_unfit_scheduler_is_refused(config, message):
         build_scheduler(config)
 
 
-@given(count=st.integers(2, 1000))
-def test_timesteps_are_distinct_and_span_the_schedule(count):
-    timesteps = Schedule.linear().timesteps(count)
-    assert (len(timesteps), timesteps[0], timesteps[-1]) == (count, 999, 0)
+@given(count=st.integers(2, 1000), ends=st.lists(st.floats(1e-4, 1e4), min_size=2, max_size=2))
+def test_timesteps_are_distinct_and_span_their_range(count, ends):
+    among = Schedule.linear().between(*sorted(ends))
+    timesteps = Schedule.linear().timesteps(count, among)
+    assert (len(timesteps), timesteps[0], timesteps[-1]) == (min(count, len(among)), among[-1], among[0])
+    assert len(among) >= 2
     assert (timesteps.diff() < 0).all()
 
 
@@ -109,6 +111,26 @@ def test_the_standard_network_is_the_follow_up_papers():
     with torch.device("meta"):
         network = new_network(preset_settings("standard"), 3, torch.device("meta"))
     assert round(sum(weight.numel() for weight in network.parameters()) / 1e6, 1) == 15.9
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_block_learns_from_the_timestep(preset):
+    settings = preset_settings(preset)
+    assert min(settings.network.widths) >= 4 * settings.network.groups
+    network, generator = new_network(settings, 3, torch.device("cpu")), torch.manual_seed(0)
+    for name, weight in network.named_parameters():
+        if "conv2." in name or "conv_out." in name:  # which start at zero, and would block every gradient
+            torch.nn.init.normal_(weight, std=0.02, generator=generator)
+    x = torch.randn(2, 3, 16, 16, generator=generator)
+    (network(x, torch.tensor([10, 900])) - x).square().mean().backward()
+    gradients = [w.grad.norm() for name, w in network.named_parameters() if "time_emb_proj.weight" in name]
+    assert len(gradients) > 10
+    assert min(gradients) > 1e-4 * max(gradients)
+
+
+def test_one_channel_a_group_is_refused():
+    with pytest.raises(InputError, match=r"removes the timestep: set network.groups=8"):
+        from_preset("standard", {"network.groups": 32})
 
 
 def test_an_overflow_is_not_hidden_by_the_clamp():

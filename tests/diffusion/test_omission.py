@@ -56,7 +56,7 @@ def test_the_network_never_sees_the_band_and_its_answers_there_go_nowhere(proces
         return x + 5 * BandPass(*BAND).noise_like(x)
 
     white, diffusion = torch.randn(2, 1, 32, 32), process.on("cpu")
-    images = diffusion.reverse(predict, white, process.schedule.timesteps(4), sampler)
+    images = diffusion.reverse(predict, white, process.timesteps(4), sampler)
     assert filtered(images, 1 - kept(BAND)).abs().max() < 1e-4
     clean, t = filtered(torch.randn(2, 1, 32, 32), kept(BAND)), torch.tensor([10, 500])
     torch.testing.assert_close(
