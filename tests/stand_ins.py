@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from freqdiff.training.grid import grid_png
+from freqdiff.training.randomness import derive_seed
 from freqdiff.training.run import Report
 
 
 def scored(run, fid):
     grid = grid_png(torch.zeros(4, 1, 8, 8, dtype=torch.uint8))
-    fid *= math.exp(np.random.default_rng(run.seed).normal(0, 0.002))
+    fid *= math.exp(np.random.default_rng(derive_seed(run.seed, run.spec)).normal(0, 0.002))
     curves = {"loss": [(1, 0.5)], "fid": [(1, fid)], "kid": [(1, fid / 100)]}
     return Report(replace(run, state="complete", step=1, curves=curves), grid)
 

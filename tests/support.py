@@ -23,7 +23,7 @@ TINY = {
     "eval": {"samples": 16, "references": 32, "steps": 3, "input_size": 43},
     "search": {"trials": 3},
     "confirm": {"seeds": 2},
-    "run": {"device": "cpu", "cores": 1},
+    "run": {"device": "cpu", "cores": 1, "evaluations": 2},
 }
 
 

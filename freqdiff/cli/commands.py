@@ -56,7 +56,7 @@ def compare(
         list[str], Option("--operator", metavar="OPERATOR", help=f"Repeat it. {OPERATOR_FORMS}")
     ],
     seeds: Annotated[
-        int | None, Option(metavar="N", help="Fresh seeds for each. Raise it to extend.")
+        int | None, Option(metavar="N", help="Exactly this many fresh seeds. Default: until decided.")
     ] = None,
 ) -> None:
     """Test operators against white noise, or against the first, on fresh seeds."""

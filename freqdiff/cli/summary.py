@@ -71,7 +71,8 @@ def of_search(result: SearchResult, flags: Flags) -> str:
         still = " is still white noise" if str(result.best) == white.spec else f" is {result.best}"
         lines += ["", f"{result.model_uri}{still}."]
     shared = _repeat(flags, *OF_A_PROTOCOL, *PLACE)
-    steps = [_ui(flags), ["freqdiff", "train", *shared, "--operator", result.model_uri, "--out", "model"]]
+    operator = result.model_uri if findings.best else str(result.operator_file)
+    steps = [_ui(flags), ["freqdiff", "train", *shared, "--operator", operator, "--out", "model"]]
     return "\n".join(
         [*lines, "", "Next", *(f"  {shlex.join(step)}" for step in steps), *_more_seeds(result.duels[:1])]
     )
@@ -169,7 +170,7 @@ def _verdict(result: Comparison) -> list[str]:
 
 def _more_seeds(duels: Sequence[Duel], flag: str = "--set confirm.seeds=") -> list[str]:
     counts = [count for duel in duels if (count := duel.seeds_to_settle)]
-    return [f"  the same command with {flag}{min(counts)}, which runs only the new seeds"] if counts else []
+    return [f"  the same command with {flag}{max(counts)}, which runs only the new seeds"] if counts else []
 
 
 def _ui(flags: Flags) -> list[str]:

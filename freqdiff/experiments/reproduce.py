@@ -29,7 +29,7 @@ from freqdiff.tuning.confirmation import settle
 from freqdiff.tuning.plan import Plan, plan
 from freqdiff.tuning.prepared import Prepared
 from freqdiff.tuning.repeat import repeat_files
-from freqdiff.tuning.request import Location, Options, Request, typed_changes
+from freqdiff.tuning.request import Location, Options, Request
 from freqdiff.tuning.session import Session
 
 EXPERIMENTS = {kind.name: kind for kind in (Figure2, Table1, Figure3, Table2)}
@@ -67,8 +67,8 @@ class Reproduce:
             self.request = Request.check("mnist-5k", options)  # as many as it would use, with no download
         if self.request.settings.band != BandSettings():
             raise InputError("an experiment sets band.* itself. table2 and figure3 take --corrupt.")
-        typed = self.request.settings.confirm.seeds if "confirm.seeds" in typed_changes(options) else SEEDS
-        self.seeds = typed if seeds is None else seeds
+        typed = self.request.settings.confirm.seeds if seeds is None else seeds
+        self.seeds = SEEDS if typed is None else typed
         if self.seeds < 2:
             raise InputError("a standard error needs --seeds 2 or more.")
         self.out = Path(out).expanduser() if out else None

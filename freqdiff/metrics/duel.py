@@ -1,22 +1,20 @@
-"""Two operators, each scored on fresh seeds, and the verdict between them."""
+"""Two operators, scored on the same fresh seeds, and the verdict between them."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
-from freqdiff.metrics.statistics import Difference, Verdict, on_test_scale, seeds_to_settle, welch
+from freqdiff.metrics.statistics import Difference, ErrorRates, Verdict, on_test_scale, typical
 
 
 @dataclass(frozen=True)
 class Side:
     spec: str
-    scores: tuple[float, ...]  # of the seeds that finished
-    diverged: int = 0
-
-    @property
-    def mean(self) -> float | None:
-        return fmean(self.scores) if self.scores else None
+    scores: tuple[float, ...]
+    mean: float | None  # geometric for FID
+    diverged: int
 
     def as_json(self) -> dict[str, Any]:
         return {"operator": self.spec, "mean": self.mean, "scores": self.scores, "diverged": self.diverged}
@@ -24,16 +22,27 @@ class Side:
 
 @dataclass(frozen=True)
 class Duel:
-    challenger: Side
-    rival: Side
+    specs: tuple[str, str]  # the challenger and the rival
+    by_seed: Sequence[tuple[float | None, float | None]]  # their scores, with None for a run that diverged
     rival_title: str
     metric: str
-    error: float  # one-sided, at this look
-    next_error: float
+    margin: float  # the smallest gain that matters, as a share of the rival's score
+    errors: ErrorRates  # over all the looks of the test
+    looks: int  # how many the test may take
+    next_errors: ErrorRates  # those of a further test
+    seconds_a_seed: float = 0.0  # on the clock
+
+    @cached_property
+    def challenger(self) -> Side:
+        return self._side(0)
+
+    @cached_property
+    def rival(self) -> Side:
+        return self._side(1)
 
     @property
     def seeds(self) -> int:
-        return len(self.challenger.scores) + self.challenger.diverged
+        return len(self.by_seed)
 
     @property
     def diverged(self) -> int:
@@ -41,25 +50,33 @@ class Duel:
 
     @cached_property
     def difference(self) -> Difference | None:
-        sides = [
-            [on_test_scale(self.metric, s) for s in side.scores] for side in (self.challenger, self.rival)
-        ]
-        return welch(sides[0], sides[1], self.error) if min(map(len, sides)) >= 2 else None
+        gaps = [on_test_scale(self.metric, a) - on_test_scale(self.metric, b) for a, b in self._pairs]
+        return Difference.of(gaps, self.errors.shared_by(self.looks)) if len(gaps) >= 2 else None
 
     @property
     def verdict(self) -> Verdict:
         if self.difference is None:
             return "worse" if not self.challenger.scores and not self.rival.diverged else "undecided"
-        # The seeds that survived are no fair sample, so they cannot show a win.
-        return (
-            "undecided" if self.diverged and self.difference.verdict == "better" else self.difference.verdict
-        )
+        verdict = self.difference.verdict(self._margin_on_test_scale)
+        # The seeds that survived are no fair sample. They cannot show a win, or defend a rival that diverged.
+        return "undecided" if self.rival.diverged or (self.diverged and verdict == "better") else verdict
 
     @property
+    def needs_seeds(self) -> bool:
+        """Whether more seeds could decide what these leave open."""
+        barred = self.rival.diverged or (self.difference and self.difference.high < 0)
+        return self.verdict == "undecided" and not barred
+
+    @cached_property
     def seeds_to_settle(self) -> int | None:
-        if self.verdict != "undecided" or self.difference is None or self.diverged:
+        if not self.needs_seeds or self.difference is None or not self.difference.spread:
             return None
-        return seeds_to_settle(self.difference, self.seeds, self.next_error)
+        return self.difference.seeds_to_settle(self._margin_on_test_scale, self.seeds, self.next_errors)
+
+    @property
+    def minutes_to_settle(self) -> int | None:
+        seeds = self.seeds_to_settle
+        return seeds and math.ceil((seeds - self.seeds) * self.seconds_a_seed / 60)
 
     def as_json(self) -> dict[str, Any]:
         difference = self.difference
@@ -70,7 +87,24 @@ class Duel:
             "scale": "log" if self.metric == "fid" else "linear",
             "difference": difference and difference.estimate,
             "interval": difference and [difference.low, difference.high],
-            "confidence": 1 - 2 * self.error,
+            "confidence": self.errors.confidence,
+            "margin": self.margin,
             "verdict": self.verdict,
             "seeds_to_settle": self.seeds_to_settle,
+            "minutes_to_settle": self.minutes_to_settle,
         }
+
+    @property
+    def _pairs(self) -> list[tuple[float, float]]:
+        return [(a, b) for a, b in self.by_seed if a is not None and b is not None]
+
+    @property
+    def _margin_on_test_scale(self) -> float:
+        return -math.log1p(-self.margin) if self.metric == "fid" else self.margin * abs(self.rival.mean or 0)
+
+    def _side(self, index: int) -> Side:
+        scores = tuple(score for pair in self.by_seed if (score := pair[index]) is not None)
+        # The mean is over the seeds that are compared, so that it agrees with the difference.
+        counted = [pair[index] for pair in self._pairs] or scores
+        mean = typical(self.metric, counted) if counted else None
+        return Side(self.specs[index], scores, mean, self.seeds - len(scores))

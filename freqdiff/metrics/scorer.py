@@ -68,8 +68,8 @@ class Scorer:
             "spectrum_error": spectrum_error(self.reference_spectrum, radial_spectrum(images, device)),
         }
 
-    def real_floor(self, images: np.ndarray, on: Runner = call) -> dict[str, float]:
-        """`score` for other real images: what a perfect model would get from as many samples."""
+    def cached_score(self, images: np.ndarray, on: Runner = call) -> dict[str, float]:
+        """`score` for a yardstick that every search needs again, such as other real images."""
         content = hashlib.sha256(np.ascontiguousarray(images).data).hexdigest()
         stored = _cached(
             digest(self.reference_key, images.shape, content), lambda: on(lambda: self.score(images))

@@ -3,22 +3,45 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from statistics import fmean, stdev
+from typing import Literal, Self
 
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
-Verdict = Literal["better", "undecided", "worse"]
+Verdict = Literal["better", "no_gain", "undecided", "worse"]
 
-ERROR_RATE = 0.05  # of ever saying `better` falsely, over all the looks of one search
+ERROR_RATE = 0.05
 POWER = 0.8
-TYPICAL_SEED_SPREAD = 0.1  # of log FID, under `quick`. Plans assume it; verdicts measure their own.
 MOST_SEEDS_SUGGESTED = 1000
+# What the first test may spend of the error rate. A registered model sees many searches, so it keeps half
+# for later ones. A search is seldom extended, so it keeps little.
+FIRST_FALSE_WIN, FIRST_FALSE_LOSS = 0.025, 0.04
 
 
-def error_at_look(look: int) -> float:
-    """The one-sided error rate for look 1, 2, ...: 2.5 %, 0.83 %, 0.42 %, ..., which sum to 5 %."""
-    return ERROR_RATE / (look * (look + 1))
+def spent_on(number: int, first: float) -> float:
+    """The error rate of test 1, 2, 3, ... of an endless series whose rates sum to `ERROR_RATE`."""
+    return first if number == 1 else (ERROR_RATE - first) / (number * (number - 1))
+
+
+@dataclass(frozen=True)
+class ErrorRates:
+    """How often each end of an interval may be wrong."""
+
+    false_win: float  # the truth lies above the interval
+    false_loss: float  # the truth lies below it, which `worse` and `no_gain` rest on
+
+    @classmethod
+    def of_test(cls, in_model: int, in_search: int) -> Self:
+        """For a test with these numbers among those of its registered model and of its search."""
+        return cls(spent_on(in_model, FIRST_FALSE_WIN), spent_on(in_search, FIRST_FALSE_LOSS))
+
+    def shared_by(self, count: int) -> Self:
+        return type(self)(self.false_win / count, self.false_loss / count)
+
+    @property
+    def confidence(self) -> float:
+        return 1 - self.false_win - self.false_loss
 
 
 def on_test_scale(metric: str, value: float) -> float:
@@ -26,30 +49,48 @@ def on_test_scale(metric: str, value: float) -> float:
     return math.log(max(value, 1e-12)) if metric == "fid" else value
 
 
+def typical(metric: str, scores: Sequence[float]) -> float:
+    """The mean on the test scale, so that two of these differ by exactly the change that is tested."""
+    mean = fmean(on_test_scale(metric, score) for score in scores)
+    return math.exp(mean) if metric == "fid" else mean
+
+
 @dataclass(frozen=True)
 class Difference:
-    """Welch's interval for challenger minus rival. Lower is better."""
+    """Student's paired interval for challenger minus rival. Lower is better."""
 
     estimate: float
     low: float
     high: float
-    spread: float  # between seeds of one operator
+    spread: float  # of the difference, from seed to seed
 
-    @property
-    def verdict(self) -> Verdict:
-        return "better" if self.high < 0 else "worse" if self.low > 0 else "undecided"
+    @classmethod
+    def of(cls, differences: Sequence[float], errors: ErrorRates) -> Self:
+        return cls.expected(fmean(differences), stdev(differences), len(differences), errors)
 
+    @classmethod
+    def expected(cls, estimate: float, spread: float, seeds: int, errors: ErrorRates) -> Self:
+        quantiles = stdtrit(seeds - 1, [errors.false_loss, 1 - errors.false_win])
+        low, high = (estimate + quantiles * spread / math.sqrt(seeds)).tolist()
+        return cls(estimate, low, high, spread)
 
-def welch(challenger: Sequence[float], rival: Sequence[float], error: float) -> Difference:
-    """Each end of the interval is wrong with probability `error`."""
-    counts = np.array([len(challenger), len(rival)])
-    variances = np.array([np.var(challenger, ddof=1), np.var(rival, ddof=1)])
-    shares = variances / counts
-    estimate = float(np.mean(challenger) - np.mean(rival))
-    margin = 0.0
-    if shares.sum() > 0:
-        margin = float(stdtrit(_freedom(shares, counts), 1 - error) * math.sqrt(shares.sum()))
-    return Difference(estimate, estimate - margin, estimate + margin, math.sqrt(variances.mean()))
+    def verdict(self, margin: float) -> Verdict:
+        """`margin` is the smallest gain that matters, as a positive difference on the test scale."""
+        if self.high < 0:
+            return "better"
+        if self.low > 0:
+            return "worse"
+        return "no_gain" if self.low > -margin else "undecided"
+
+    def seeds_to_settle(self, margin: float, seeds: int, errors: ErrorRates) -> int | None:
+        """How many seeds would decide four times in five if the estimate is true, or None if too many."""
+        for count in range(seeds + 1, MOST_SEEDS_SUGGESTED + 1):
+            then = self.expected(self.estimate, self.spread, count, errors)
+            # The test stays undecided only if the estimate strays to where neither end of it decides.
+            strays = np.array([-then.high, -margin - then.low]) * math.sqrt(count) / self.spread
+            if np.diff(stdtr(count - 1, strays))[0] <= 1 - POWER:
+                return count
+        return None
 
 
 def welch_p_value(means: Sequence[float], errors: Sequence[float], counts: Sequence[int]) -> float:
@@ -71,17 +112,3 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 def _freedom(shares: np.ndarray, counts: np.ndarray) -> float:
     return shares.sum() ** 2 / (shares**2 / (counts - 1)).sum()
-
-
-def detectable_difference(spread: float, seeds: int, error: float) -> float:
-    """The smallest true difference that `seeds` a side show four times in five."""
-    freedom = 2 * seeds - 2
-    return float(stdtrit(freedom, 1 - error) + stdtrit(freedom, POWER)) * spread * math.sqrt(2 / seeds)
-
-
-def seeds_to_settle(difference: Difference, seeds: int, error: float) -> int | None:
-    """How many seeds a side would show a difference of the size seen, or None if no sane number would."""
-    for count in range(seeds + 1, MOST_SEEDS_SUGGESTED + 1):
-        if detectable_difference(difference.spread, count, error) <= abs(difference.estimate):
-            return count
-    return None

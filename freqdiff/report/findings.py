@@ -11,6 +11,9 @@ from freqdiff.training.protocol import AnyProtocol
 from freqdiff.training.run import Run
 
 WHITE = "white"
+WHITE_TITLE, HOLDER_TITLE = "white noise", "the holder of best"
+CANDIDATE_FILE = "candidate.json"
+LEAST_LEARNT = 0.1  # of the way from untrained noise to real images
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,15 @@ class Axis:
     family: str
     parameter: str
     log: bool
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A bound of the space that the candidate lies at."""
+
+    parameter: str
+    bound: str  # `low` or `high`
+    value: float
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,9 @@ class Findings:
     candidate: str = WHITE
     trials: Sequence[Run] = ()
     axes: Sequence[Axis] = ()
+    best: str | None = None  # the holder of `best` after this search, if the registry could be asked
+    edges: Sequence[Edge] = ()
+    untrained: float | None = None  # the test score of Gaussian noise with the images' spectrum
 
     @property
     def metric(self) -> str:
@@ -41,6 +56,27 @@ class Findings:
     @property
     def verdict(self) -> Verdict:
         return self.duels[0].verdict if self.duels else "undecided"
+
+    @property
+    def chosen(self) -> str:
+        """The operator to train with. It is the registry's `best`, or what these duels would make it."""
+        if self.best:
+            return self.best
+        if self.verdict != "better":
+            return WHITE
+        holder = next((duel for duel in self.duels if duel.rival_title == HOLDER_TITLE), None)
+        return holder.rival.spec if holder and holder.verdict != "better" else self.candidate
+
+    @property
+    def best_mean(self) -> float | None:
+        sides = [side for duel in self.duels for side in (duel.challenger, duel.rival)]
+        return min((side.mean for side in sides if side.mean is not None), default=None)
+
+    @property
+    def learnt_too_little(self) -> bool:
+        if self.untrained is None or self.best_mean is None:
+            return False
+        return self.best_mean > self.untrained - LEAST_LEARNT * max(0, self.untrained - self.floors["test"])
 
     @property
     def compared(self) -> dict[str, Operator]:

@@ -9,7 +9,7 @@ from pyarrow import csv, parquet
 from freqdiff.files import stamp, write_json
 from freqdiff.noise.forms import OPERATOR_FILE, write_operator
 from freqdiff.report import plots, tables, words
-from freqdiff.report.findings import Findings
+from freqdiff.report.findings import CANDIDATE_FILE, Findings
 from freqdiff.report.markup import document, picture, table, tag
 from freqdiff.training.run import Run
 
@@ -26,7 +26,8 @@ def write_report(findings: Findings, confirmations: Sequence[Run], folder: Path)
     pictures = {name: plots.save_figure(figure, folder / name) for name, figure in figures.items()}
     if findings.trials:
         parquet.write_table(tables.runs_table(findings.trials), folder / "trials.parquet")
-        write_operator(findings.operators[findings.candidate], folder / OPERATOR_FILE)
+        write_operator(findings.operators[findings.chosen], folder / OPERATOR_FILE)
+        write_operator(findings.operators[findings.candidate], folder / CANDIDATE_FILE)
     if findings.duels:
         csv.write_csv(tables.runs_table(confirmations), folder / "seeds.csv")
         (folder / "table.tex").write_text(tables.latex_table(findings), encoding="utf-8")
@@ -37,7 +38,7 @@ def write_report(findings: Findings, confirmations: Sequence[Run], folder: Path)
 def verdict_json(findings: Findings) -> dict[str, Any]:
     duels = [duel.as_json() for duel in findings.duels]
     content = {"duels": duels, "real_images": dict(findings.floors), "protocol": findings.protocol.as_json()}
-    return stamp("verdict", 1, content)
+    return stamp("verdict", 2, content)
 
 
 def _page(findings: Findings, overview: bytes, forward: bytes | None = None) -> str:

@@ -20,7 +20,6 @@ from freqdiff.data.excess import Excess
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.data.treatment import to_signal
 from freqdiff.diffusion.drowning import Drowning
-from freqdiff.metrics.statistics import TYPICAL_SEED_SPREAD
 from freqdiff.noise.grid import radial_profile
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.noise.own import Own
@@ -164,7 +163,9 @@ def _mark_trials(plot: Axes, findings: Findings, runs: Sequence[Run], x_of: Call
 
     if band := _white_band(findings):
         plot.axhspan(*band[1:], color=WHITE_COLOUR, alpha=0.15, linewidth=0)
-        plot.axhline(band[0], color=WHITE_COLOUR, label="white ± 2 seed deviations")
+        plot.axhline(
+            band[0], color=WHITE_COLOUR, label="white ± 2 seed deviations" if findings.duels else "white"
+        )
     complete = [run for run in runs if run.state == "complete"]
     mark(complete, "trial", marker="o", color=TRIAL_COLOUR)
     candidate = [run for run in complete if run.spec == findings.candidate]
@@ -175,16 +176,15 @@ def _mark_trials(plot: Axes, findings: Findings, runs: Sequence[Run], x_of: Call
 
 
 def _white_band(findings: Findings) -> tuple[float, float, float] | None:
-    """White's own trial, give or take twice the spread between seeds that confirmation measured."""
+    """White's own trial, give or take twice the spread that confirmation measured in an operator's lead."""
     white = findings.trials[0].score(findings.metric)
     if white is None:
         return None
     measured = findings.duels[0].difference if findings.duels else None
+    reach = 2 * measured.spread if measured else 0.0
     if findings.metric == "fid":
-        factor = math.exp(2 * (measured.spread if measured else TYPICAL_SEED_SPREAD))
-        return white, white / factor, white * factor
-    margin = 2 * (measured.spread if measured else TYPICAL_SEED_SPREAD * abs(white))
-    return white, white - margin, white + margin
+        return white, white * math.exp(-reach), white * math.exp(reach)
+    return white, white - reach, white + reach
 
 
 def weights_over_spectrum(

@@ -1,7 +1,6 @@
 """The findings as tables: Parquet and CSV to analyse, LaTeX to publish."""
 
 import re
-import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,12 +41,18 @@ def latex_table(findings: Findings) -> str:
     """One row a duel. Needs the booktabs package."""
     metric = findings.metric.upper()
     caption = (
-        f"{findings.protocol.subject}, {findings.protocol.budget}. Mean and standard error over "
-        f"{findings.duels[0].seeds} seeds; {100 - 200 * findings.duels[0].error:.4g} % Welch intervals. "
+        f"{findings.protocol.subject}, {findings.protocol.budget}. "
+        f"Each figure is the {words.mean_name(findings.metric)} over shared seeds, "
+        f"with {words.percent(findings.duels[0].errors.confidence)} paired intervals. "
         f"{words.measured(findings, 'test')}"
     )
-    header = ["Operator", metric, "Against", metric, "Change", "Verdict"]
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{_escaped(caption)}}}", r"\begin{tabular}{lrlrrl}"]
+    header = ["Operator", metric, "Against", metric, "Seeds", "Change", "Verdict"]
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_escaped(caption)}}}",
+        r"\begin{tabular}{lrlrrrl}",
+    ]
     lines += [r"\toprule", _row(header), r"\midrule", *(_row(_cells(duel)) for duel in findings.duels)]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
 
@@ -56,16 +61,21 @@ def _cells(duel: Duel) -> list[str]:
     def side(side: Side) -> list[str]:
         if len(side.scores) < 2:
             return [_escaped(side.spec), "diverged"]
-        error = statistics.stdev(side.scores) / len(side.scores) ** 0.5
         note = f" ({side.diverged} diverged)" * bool(side.diverged)
-        return [_escaped(side.spec), rf"{words.figure(side.mean)} $\pm$ {error:.2g}{note}"]
+        return [_escaped(side.spec), words.figure(side.mean) + note]
 
     change = ""
     if gap := duel.difference:
         change = "{} ({} to {})".format(
             *(words.change(duel.metric, v) for v in (gap.estimate, gap.low, gap.high))
         )
-    return [*side(duel.challenger), *side(duel.rival), _escaped(change), duel.verdict]
+    return [
+        *side(duel.challenger),
+        *side(duel.rival),
+        str(duel.seeds),
+        _escaped(change),
+        _escaped(duel.verdict),
+    ]
 
 
 def _row(cells: Sequence[str]) -> str:

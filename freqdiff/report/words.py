@@ -4,7 +4,7 @@ import math
 import re
 
 from freqdiff.metrics.duel import Duel, Side
-from freqdiff.report.findings import Findings
+from freqdiff.report.findings import WHITE, Findings
 from freqdiff.training.protocol import OwnProtocol, Protocol
 from freqdiff.training.run import Run
 
@@ -22,26 +22,67 @@ def change(metric: str, difference: float) -> str:
     return f"{100 * math.expm1(difference):+.1f} %" if metric == "fid" else f"{difference:+.3g}"
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.3g} %"
+
+
 def duel_sentence(duel: Duel) -> str:
     rival = (
         duel.rival_title
         if duel.rival_title.startswith(duel.rival.spec)
         else f"{duel.rival_title} ({duel.rival.spec})"
     )
-    means = f"mean {duel.metric.upper()} {_mean(duel.challenger)} against {_mean(duel.rival)}"
-    sentence = (
-        f"{duel.verdict}: {duel.challenger.spec} against {rival}, {duel.seeds} fresh seeds a side: {means}"
-    )
+    means = f"{mean_name(duel.metric)} {_mean(duel.challenger)} against {_mean(duel.rival)}"
+    sentence = f"{duel.verdict}: {duel.challenger.spec} against {rival}, on {duel.seeds} fresh seeds: {means}"
     if gap := duel.difference:
         estimate, low, high = (change(duel.metric, value) for value in (gap.estimate, gap.low, gap.high))
-        sentence += f", {estimate} ({100 - 200 * duel.error:.4g} % interval {low} to {high})"
+        sentence += f", {estimate} ({percent(duel.errors.confidence)} interval {low} to {high})"
     return f"{sentence}. {_outlook(duel)}".strip()
 
 
+def mean_name(metric: str) -> str:
+    return "geometric mean FID" if metric == "fid" else f"mean {metric.upper()}"
+
+
 def verdict_lines(findings: Findings) -> list[str]:
-    if not findings.duels:
-        return [f"undecided: {findings.candidate} was not confirmed, since confirm.seeds is 0."]
-    return [duel_sentence(duel) for duel in findings.duels]
+    """A search's decision, and then the evidence for it."""
+    return [decision(findings), *evidence(findings)] if findings.trials else evidence(findings)
+
+
+def evidence(findings: Findings) -> list[str]:
+    unconfirmed = f"undecided: {findings.candidate} was not confirmed, since confirm.seeds is 0."
+    return (list(map(duel_sentence, findings.duels)) or [unconfirmed]) + limits(findings)
+
+
+def decision(findings: Findings) -> str:
+    if findings.chosen == findings.candidate and findings.verdict == "better":
+        return f"Train with {findings.chosen}: it beats white noise."
+    if findings.chosen != WHITE:
+        return f"Train with {findings.chosen}: it was confirmed earlier, and this search did not beat it."
+    found = "the best operator that this search found"
+    if findings.verdict == "no_gain":
+        return f"Train with white noise: {found} does not gain {percent(findings.duels[0].margin)}."
+    if findings.verdict == "worse":
+        return f"Train with white noise: {found} is worse."
+    return f"Keep to white noise for now: {found} has not been shown to beat it."
+
+
+def limits(findings: Findings) -> list[str]:
+    """What a reader should know before acting on the verdict."""
+    lines = [
+        f"The candidate's {edge.parameter} is at the edge of the space, so a better operator may lie beyond: "
+        f"{'lower' if edge.bound == 'low' else 'raise'} {edge.parameter}'s {edge.bound} from {edge.value:g} "
+        "in a --space file."
+        for edge in findings.edges
+        if findings.verdict != "worse"
+    ]
+    if findings.learnt_too_little:
+        lines.append(
+            f"These models have learnt too little for the comparison to mean much: the best scores "
+            f"{figure(findings.best_mean)}, and Gaussian noise with the images' spectrum scores "
+            f"{figure(findings.untrained)} with no training. Raise train.steps."
+        )
+    return lines
 
 
 def measurement(protocol: Protocol, split: str, floor: float, metric: str) -> str:
@@ -67,8 +108,12 @@ def _mean(side: Side) -> str:
 def _outlook(duel: Duel) -> str:
     if duel.verdict != "undecided":
         return ""
-    if duel.diverged:
-        return "A diverged seed bars a win."
+    if duel.difference is None or not duel.needs_seeds:
+        return "Diverged seeds bar a decision."
+    gain, loss = (change(duel.metric, end)[1:] for end in (duel.difference.low, duel.difference.high))
+    ruled_out = f"That rules out a gain above {gain} and a loss above {loss}."
     if duel.seeds_to_settle is None:
-        return "A difference this small cannot be settled by any practical number of seeds."
-    return f"About {duel.seeds_to_settle} seeds a side would settle a difference of this size."
+        return f"{ruled_out} No practical number of seeds would decide it: raise confirm.margin."
+    return (
+        f"{ruled_out} About {duel.seeds_to_settle} seeds would decide, in {duel.minutes_to_settle} min more."
+    )

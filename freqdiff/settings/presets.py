@@ -13,11 +13,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         "launcher": "inline",
         "data": {"limit": 6000},
         "network": {"widths": [8, 16, 32], "layers": 1, "attention": 0, "groups": 1},
-        "train": {"steps": 500, "batch": 16, "optimizer": "muon", "lr": 0.01, "cooldown": 0.9, "ema": 0.9},
-        "eval": {"input_size": 75, "samples": 300, "references": 1000, "steps": 14},
-        "search": {"trials": 8},
-        "confirm": {"seeds": 3, "control_trials": 0},
-        "run": {"checkpoint_seconds": 15},
+        "train": {
+            "steps": 400,
+            "batch": 16,
+            "optimizer": "muon",
+            "lr": 0.007,
+            "cooldown": 1.0,
+            "ema": 0.9,
+            "as_sampled": True,
+        },
+        "eval": {"samples": 100, "references": 200, "sampler": "sde_dpm_solver", "steps": 22},
+        "search": {"trials": 6},
+        "confirm": {"margin": 0.1, "control_trials": 0},
+        "run": {"checkpoint_seconds": 15, "evaluations": 1},
     },
     "standard": {},
     "paper": {
@@ -67,14 +75,22 @@ def preset_settings(preset: str) -> Settings:
 def from_preset(preset: str, changes: Mapping[str, Any]) -> Settings:
     settings = override(preset_settings(preset), changes)
     if not settings.own.unet:
+        network = settings.network
+        # Refused here and not in the section, so that a model that was saved with such groups still opens.
+        if network.groups in network.widths:
+            raise InputError(
+                f"network.groups={network.groups} leaves one channel a group, and normalising that removes "
+                f"the timestep: set network.groups={min(network.widths) // 4}."
+            )
         return settings
     if settings.network.model_copy(update={"unshuffle": 1}) not in [
         preset_settings(p).network for p in PRESETS
     ]:
         raise InputError("network.* settings describe our network, and --unet replaces it: edit its config.")
-    # A preset's optimiser is tuned to our small network, and would wreck trained weights.
+    # A preset's training is tuned to our small network, and would wreck trained weights.
     rate = min(preset_settings(preset).train.lr, 1e-4 if settings.own.weights else 5e-4)
-    return override(preset_settings(preset), {"train.optimizer": "adam", "train.lr": rate} | flatten(changes))
+    stock = {"train.optimizer": "adam", "train.lr": rate, "train.as_sampled": False}
+    return override(preset_settings(preset), stock | flatten(changes))
 
 
 def override(settings: Settings, changes: Mapping[str, Any]) -> Settings:

@@ -16,13 +16,14 @@ from freqdiff.user_code import names_a_file
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 MOST_SAMPLER_STEPS = 1000  # one for each timestep
+FIRST_STOP, STOP_GROWTH = 4, 1.6  # confirmation looks after 4, 6, 10, 16, ... seeds
 
 
 class NetworkSettings(Section):
     widths: tuple[Count, ...] = Field(default=(32, 64, 128, 256), min_length=1, max_length=8)
     layers: Count = 2
     attention: int = Field(default=3, ge=0)
-    groups: Count = 32
+    groups: Count = 8
     unshuffle: Count = 1
 
     @model_validator(mode="after")
@@ -42,6 +43,7 @@ class TrainSettings(Section):
     warmup: Share = 0.05
     cooldown: float = Field(default=0.0, ge=0, le=1)
     ema: Share = 0.999
+    as_sampled: bool = False
 
 
 class EvalSettings(Section):
@@ -51,7 +53,7 @@ class EvalSettings(Section):
     input_size: Count | None = None
     samples: int = Field(default=10_000, ge=8)
     references: int = Field(default=10_000, ge=8)
-    sampler: Literal["ddpm", "ddim", "dpm_solver"] = "dpm_solver"
+    sampler: Literal["ddpm", "ddim", "dpm_solver", "sde_dpm_solver"] = "dpm_solver"
     steps: int = Field(default=20, ge=2, le=MOST_SAMPLER_STEPS)
 
     @field_validator("extractor", "decoder")
@@ -87,13 +89,6 @@ class EvalSettings(Section):
         return f"{self.extractor} at {self.input_px} px{of}"
 
     @property
-    def size_caveat(self) -> str:
-        reduced = self.pretrained and self.input_px < (native := input_size(self.extractor, None))
-        return (
-            f"\nwhich can rank operators unlike its native {native} px (docs/metrics.md)" if reduced else ""
-        )
-
-    @property
     def confirmation_steps(self) -> int:
         return min(2 * self.steps, MOST_SAMPLER_STEPS)
 
@@ -103,7 +98,9 @@ class SearchSettings(Section):
 
 
 class ConfirmSettings(Section):
-    seeds: int = Field(default=5, ge=0)
+    seeds: int | None = Field(default=None, ge=0)  # None adds seeds until there is a decision
+    max_seeds: int = Field(default=16, ge=2)
+    margin: float = Field(default=0.03, gt=0, lt=1)
     control_trials: int = Field(default=4, ge=0)
 
     @model_validator(mode="after")
@@ -113,6 +110,20 @@ class ConfirmSettings(Section):
                 "one seed shows no spread: set seeds to 2 or more, or to 0 to skip confirmation."
             )
         return self
+
+    @property
+    def skipped(self) -> bool:
+        return self.seeds == 0
+
+    @property
+    def stops(self) -> list[int]:
+        """The seed counts at which to look at the scores. Each look costs some of the error rate."""
+        if self.seeds is not None:
+            return [self.seeds]
+        stops = [FIRST_STOP]
+        while stops[-1] < self.max_seeds:
+            stops.append(round(STOP_GROWTH * stops[-1]))
+        return [*stops[:-1], self.max_seeds]
 
 
 class RunSettings(Section):
@@ -176,15 +187,13 @@ class Settings(Section):
 
     def scored(self) -> dict[str, Any]:
         """The settings that move a score. The `data` section counts through the images it prepares."""
-        values = self.model_dump(mode="json", include={"recipe", "network", "train", "eval"})
-        values["eval"] |= {"input_size": self.eval.input_px, "extractor": Path(self.eval.extractor).name}
-        # Settings that are unused are left out, so that adding one renames no stored search.
-        if decoder := values["eval"].pop("decoder"):
-            values["eval"]["decoder"] = Path(decoder).name
-        if self.band.corrupt or self.band.omit:
-            values["band"] = self.band.model_dump()
-        if own := self.own.model_dump(include={"unet", "scheduler"}, exclude_none=True):
-            values["own"] = own
+        values = self.model_dump(mode="json", include={"recipe", "network", "train", "eval", "band"})
+        values["own"] = self.own.model_dump(include={"unet", "scheduler"}, exclude_none=True)
+        values["eval"] |= {
+            "input_size": self.eval.input_px,
+            "extractor": Path(self.eval.extractor).name,
+            "decoder": self.eval.decoder and Path(self.eval.decoder).name,
+        }
         if self.own.unet:
             values["network"] = {"unshuffle": self.network.unshuffle}
         return values

@@ -15,17 +15,19 @@ from freqdiff.noise.operator import Operator
 from freqdiff.settings.presets import flatten
 from freqdiff.training.run import Report, Role, Run
 
-LEDGER_FORMAT, RUN_FORMAT = ("search", 1), ("run", 2)
+LEDGER_FORMAT, RUN_FORMAT = ("search", 2), ("run", 2)
 LEDGER_FILE = "search.json"
 
 
 @dataclass
 class Look:
-    """One look at the test split. Each spends part of the search's error rate."""
+    """One test on the test split. It spends its part of the error rate before any score of it is known."""
 
     challengers: list[str]
-    seeds: int
+    seeds: int  # the highest of `stops` that has been begun
     holder: str | None = None  # the holder of `best` that the challenger also had to meet
+    stops: list[int] = field(default_factory=list)  # the seed counts at which it may decide
+    number: int = 1  # its place among all the tests of its registered model, or of its comparison
 
 
 @dataclass
@@ -63,6 +65,12 @@ class Ledger:
     def samples(self, run: Run, step: int) -> Path:
         return self.folder / "samples" / f"{run.name}-step-{step}.png"
 
+    def number_looks(self, tests: dict[str, int]) -> None:
+        """Enter any new looks in `tests`, which numbers all those of a registered model, and follow it."""
+        for index, look in enumerate(self.looks):
+            next_free = 1 + max(tests.values(), default=0)
+            look.number = tests.setdefault(f"{self.id[:8]}.{index}", max(look.number, next_free))
+
     def put(self, report: Report) -> None:
         """Starts and ends go to disk. What lies between is in the run's checkpoint."""
         run = report.run
@@ -90,6 +98,11 @@ class Ledger:
 
     def _refuse_changes(self, identity: dict[str, Any]) -> None:
         before, now = flatten(self.identity), flatten(identity)
+        if before.get("method") != now.get("method"):
+            raise InputError(
+                f"{self.folder.name} was begun by a release whose scores cannot be compared with this one's: "
+                "choose another --name. Its report and record stay as they are."
+            )
         for key in {**before, **now}:
             if before.get(key) != now.get(key):
                 change = f"{key} was {before.get(key)}, and is now {now.get(key)}"

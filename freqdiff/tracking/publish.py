@@ -14,12 +14,14 @@ from freqdiff.report import words
 from freqdiff.report.findings import WHITE, Findings
 from freqdiff.report.page import OVERVIEW_FILE, VERDICT_FILE, verdict_json
 from freqdiff.report.plots import weights_png
+from freqdiff.tracking.ledger import Look
 from freqdiff.tracking.mirror import Mirror
 from freqdiff.tracking.registry import BEST, CANDIDATE, download_operator, find_model
 from freqdiff.tracking.store import Store
 from freqdiff.training.run import spec_among
 
 PUBLISHED_TAG, ORIGIN_TAG = "freqdiff.published", "freqdiff.origin"
+TESTS_TAG = "freqdiff.tests"
 DISPLACED_TAG, WHITE_VERSION = "freqdiff.displaced_version", "1"
 MOST_TAG_CHARACTERS = 8000  # MLflow's limit
 BASELINE_TEXT = "The baseline: `best` stays white noise until an operator beats it."
@@ -30,12 +32,13 @@ class Standing:
     best: str
     operator: Operator
     must_meet_best: bool = False  # the candidate beat white noise, but has not yet met this holder
+    renumbered: bool = False  # it was judged while the registry was away, at an error rate already spent
 
 
 def edition(findings: Findings) -> str:
     """Changes whenever the findings do."""
     trials = [(run.name, run.state) for run in findings.trials]
-    return digest(findings.candidate, trials, verdict_json(findings))
+    return digest(findings.candidate, findings.chosen, trials, verdict_json(findings))
 
 
 def publish_report(mirror: Mirror, findings: Findings, report: Path) -> None:
@@ -49,7 +52,7 @@ def publish_report(mirror: Mirror, findings: Findings, report: Path) -> None:
             if (mean := _test_mean(findings, spec)) is not None:
                 points[f"{title}_test_{findings.metric}", len(mirror.ledger.looks)] = mean
     pictures = _picture(mirror.parent_id, OVERVIEW_FILE)
-    tags["mlflow.note.content"] = f"{_verdict_text(findings)}\n\n{pictures}"
+    tags["mlflow.note.content"] = f"{_text(findings, words.verdict_lines(findings))}\n\n{pictures}"
     mirror.log(mirror.parent_id, points, tags=tags)
 
 
@@ -62,17 +65,35 @@ def publish_folder(mirror: Mirror, folder: Path, markdown: str, figures: Sequenc
         mirror.log(mirror.parent_id, tags={"mlflow.note.content": note, PUBLISHED_TAG: digest(markdown)})
 
 
+def enter_look(mirror: Mirror, store: Store, look: Look) -> bool:
+    """Give a look its place among its registered model's tests, which share one error rate.
+
+    Returns whether that changed its number, and with it the error rate that it may spend.
+    """
+    ledger, before = mirror.ledger, look.number
+    with store.lock():
+        model = _registered_model(mirror)
+        tests = json.loads(model.tags.get(TESTS_TAG, "{}"))
+        ledger.number_looks(tests)
+        mirror.client.set_registered_model_tag(model.name, TESTS_TAG, json.dumps(tests))
+        ledger.save()
+    return look.number != before
+
+
 class Registration:
     """Enters a search's candidate in its protocol's registered model."""
 
-    def __init__(self, findings: Findings, store: Store) -> None:
-        self.findings, self.store, self.name = findings, store, findings.protocol.name
+    def __init__(self, findings: Findings, store: Store, look: Look | None) -> None:
+        self.findings, self.store, self.look, self.name = findings, store, look, findings.protocol.name
 
     def settle(self, mirror: Mirror) -> Standing:
         self.mirror, self.client = mirror, mirror.client
+        renumbered = self.look and enter_look(mirror, self.store, self.look)
         with self.store.lock():
             holder = self._holder()
             findings, standing = self.findings, self._standing(holder)
+            if renumbered:
+                return replace(standing, renumbered=True)
             best = standing.best
             version = self._existing(self._origin(findings.candidate))
             if version and "settled" in version.tags:
@@ -104,19 +125,14 @@ class Registration:
         return Standing(spec_among(operator, None, self.findings.operators), operator)
 
     def _holder(self) -> Any:
-        model = find_model(self.client, self.name)
-        if model is None:
-            model = self.client.create_registered_model(
-                self.name, {"dataset": self.findings.protocol.subject}
-            )
-        if BEST not in model.aliases:
+        if BEST not in _registered_model(self.mirror).aliases:
             white = self._existing(self._origin(WHITE)) or self._create(WHITE)
             self.client.set_registered_model_alias(self.name, BEST, white.version)
         return self.client.get_model_version_by_alias(self.name, BEST)
 
     def _origin(self, spec: str) -> str:
         seeds = self.findings.duels[0].seeds if self.findings.duels else 0
-        return digest(self.mirror.ledger.id, spec, seeds)[:16]
+        return digest(self.mirror.ledger.id, spec, seeds, self.findings.verdict)[:16]
 
     def _existing(self, origin: str) -> Any:
         found = self.client.search_model_versions(f"tags.`{ORIGIN_TAG}` = '{origin}'")
@@ -139,7 +155,7 @@ class Registration:
         tags["protocol"] = json.dumps(findings.protocol.as_json())
         if (mean := _test_mean(findings, spec)) is not None:
             tags[f"test_{findings.metric}"] = words.figure(mean)
-        text = BASELINE_TEXT if spec == WHITE else _verdict_text(findings)
+        text = BASELINE_TEXT if spec == WHITE else _text(findings, words.evidence(findings))
         pictures = " ".join(_picture(run_id, f"{folder}/{name}") for name in files if name.endswith(".png"))
         description = f"`{spec}`\n\n{text}\n\n{pictures}"
         return self.client.create_model_version(
@@ -154,14 +170,21 @@ class Registration:
         self.client.set_registered_model_tag(self.name, BEST, holder.tags["operator"])
 
 
+def _registered_model(mirror: Mirror) -> Any:
+    client, protocol = mirror.client, mirror.protocol
+    return find_model(client, protocol.name) or client.create_registered_model(
+        protocol.name, {"dataset": protocol.subject}
+    )
+
+
 def _test_mean(findings: Findings, spec: str) -> float | None:
     sides = [side for duel in findings.duels for side in (duel.challenger, duel.rival)]
     return next((side.mean for side in sides if side.spec == spec), None)
 
 
-def _verdict_text(findings: Findings) -> str:
+def _text(findings: Findings, lines: list[str]) -> str:
     measured = [words.measured(findings, "test")] if findings.duels else []
-    return "\n\n".join(words.verdict_lines(findings) + measured)
+    return "\n\n".join(lines + measured)
 
 
 def _picture(run_id: str, path: str) -> str:

@@ -81,6 +81,8 @@ def _find_version(client: Any, name: str, alias: str | None, version: str | None
         if known := [other.name for other in client.search_registered_models()]:
             raise unknown("registered model", name, known)
         raise InputError(f"no operator is registered here yet, so there is no {name!r}: run a search first.")
+    if not model.aliases:
+        raise InputError(f"{name} holds no operator yet: let its first search finish.")
     if alias and alias not in model.aliases:
         raise unknown("alias", alias, model.aliases)
     return client.get_model_version(name, str(version or model.aliases[alias]))

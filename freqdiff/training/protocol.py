@@ -13,6 +13,10 @@ from freqdiff.noise.operator import Operator, Size
 from freqdiff.settings.sections import Settings
 from freqdiff.training.objective import SCORE
 
+# Raise it when a release trains, samples or seeds differently under the same settings, so that scores from
+# before and after never meet in one search or registered model.
+METHOD = 2
+
 
 @dataclass(frozen=True)
 class Protocol:
@@ -25,7 +29,7 @@ class Protocol:
         shape = list(self.dataset.train.shape[1:])
         data = {"name": self.dataset.name, "fingerprint": self.dataset.fingerprint, "shape": shape}
         files = {"files": dict(self.files)} if self.files else {}
-        return {"data": data, "device": self.device, **self.settings.scored(), **files}
+        return {"method": METHOD, "data": data, "device": self.device, **self.settings.scored(), **files}
 
     @property
     def images(self) -> Self:
@@ -102,7 +106,8 @@ class OwnProtocol:
     def as_json(self) -> dict[str, Any]:
         data = self.images.as_json()["data"] if self.images else {"name": self.subject}
         size = self.size and list(self.size)
-        return {"data": data, "size": size, "objective": {"name": self.function, "code": self.fingerprint}}
+        objective = {"name": self.function, "code": self.fingerprint}
+        return {"method": METHOD, "data": data, "size": size, "objective": objective}
 
     @property
     def subject(self) -> str:

@@ -6,10 +6,10 @@ from typing import Any
 from freqdiff.errors import InputError
 from freqdiff.noise.families import White
 from freqdiff.noise.operator import Operator, Size
-from freqdiff.report.findings import WHITE, Findings
+from freqdiff.report.findings import WHITE, WHITE_TITLE, Findings
 from freqdiff.tracking.registry import AnyOperator, find_operator
 from freqdiff.training.run import spec_among
-from freqdiff.tuning.confirmation import WHITE_TITLE, confirm, look_at
+from freqdiff.tuning.confirmation import Confirmation
 from freqdiff.tuning.plan import Plan, comparison_plan
 from freqdiff.tuning.repeat import comparison_files
 from freqdiff.tuning.request import Location, Options, Request
@@ -28,7 +28,7 @@ class Compare:
         self.request = request = Request.check(dataset, options, flags={"confirm.seeds": seeds})
         self.operators = [find_operator(operator, request.store) for operator in operators]
         self._sides(self.operators, UNKNOWN_SIZE)
-        if not request.settings.confirm.seeds:
+        if request.settings.confirm.skipped:
             raise InputError("a comparison needs --seeds 2 or more.")
 
     def plan(self) -> Plan:
@@ -42,16 +42,27 @@ class Compare:
         if tables := sorted(operator.table.fingerprint for operator in named.values() if operator.table):
             question["tables"] = tables
         with Session.open(self.request, prepared, "compare", **question) as session:
-            look = look_at(session.ledger, challengers, settings.confirm.seeds)
-            rival = {WHITE_TITLE if baseline == WHITE else baseline: baseline}
-            duels = confirm(session.ledger, look, rival, protocol.metric, session.execute, named)
-            samples, floors = session.samples([*challengers, baseline]), prepared.floors(["test"])
+            confirmation = Confirmation(
+                session.ledger,
+                challengers,
+                settings.confirm,
+                protocol.metric,
+                session.execute,
+                named,
+                session.runs_at_once,
+            )
+            duels = confirmation.decide(WHITE_TITLE if baseline == WHITE else baseline, baseline)
             findings = Findings(
-                session.ledger.folder.name, protocol, session.operators(), duels, samples, floors
+                name=session.ledger.folder.name,
+                protocol=protocol,
+                operators=session.operators(),
+                duels=duels,
+                samples=session.samples([*challengers, baseline]),
+                floors=prepared.floors(["test"]),
+                untrained=prepared.untrained_score(),
             )
-            repeat = comparison_files(
-                self.request, {spec: named[spec] for spec in [baseline, *challengers]}, look.seeds
-            )
+            operators = {spec: named[spec] for spec in [baseline, *challengers]}
+            repeat = comparison_files(self.request, operators, confirmation.look)
             return Comparison(findings, self.request.store.uri, session.publish(findings, repeat))
 
     @staticmethod

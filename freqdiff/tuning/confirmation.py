@@ -1,65 +1,119 @@
-"""Confirmation: fresh seeds, the test split, and an error rate spent across looks."""
+"""Confirmation: fresh seeds on the test split, added until there is a decision."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
 from freqdiff.errors import FreqdiffError
 from freqdiff.files import digest
-from freqdiff.metrics.duel import Duel, Side
-from freqdiff.metrics.statistics import error_at_look
+from freqdiff.metrics.duel import Duel
+from freqdiff.metrics.statistics import ErrorRates
 from freqdiff.noise.operator import Operator
+from freqdiff.settings.sections import ConfirmSettings
 from freqdiff.tracking.ledger import Ledger, Look
 from freqdiff.training.randomness import derive_seed
 from freqdiff.training.run import Run, saved_form
 
 Execute = Callable[[str, Iterator[Run], int], None]  # (split, runs, how many)
-WHITE_TITLE, HOLDER_TITLE = "white noise", "the holder of best"
 
 
-def look_at(ledger: Ledger, challengers: Sequence[str], seeds: int) -> Look:
-    """The look for these challengers, entered in the ledger before any of its scores is known.
+@dataclass
+class Confirmation:
+    """Holds no state of its own, so asking again finds the same seeds and gives the same verdict."""
 
-    Seeds already run are never dropped, and asking the same question again is not a new look.
-    """
-    seeds = max([seeds, *(look.seeds for look in ledger.looks)])
-    for look in ledger.looks:
-        if (look.challengers, look.seeds) == (list(challengers), seeds):
-            return look
-    ledger.looks.append(Look(list(challengers), seeds))
-    ledger.save()
-    return ledger.looks[-1]
+    ledger: Ledger
+    challengers: list[str]
+    settings: ConfirmSettings
+    metric: str
+    execute: Execute
+    operators: Mapping[str, Operator] = field(default_factory=dict)  # supplies any tables
+    slots: int = 1  # how many runs train at once
+    enter: Callable[[Look], object] = lambda look: None  # numbers a look among its registered model's
 
+    @property
+    def look(self) -> Look | None:
+        return next((look for look in self.ledger.looks[::-1] if look.challengers == self.challengers), None)
 
-def confirm(
-    ledger: Ledger,
-    look: Look,
-    rivals: Mapping[str, str],
-    metric: str,
-    execute: Execute,
-    operators: Mapping[str, Operator] = {},
-) -> list[Duel]:
-    """Each challenger against each of `rivals`, specs by their titles. `operators` supplies any tables."""
-    specs = list(dict.fromkeys([*look.challengers, *rivals.values()]))
-    saved = {spec: saved_form(operators[spec]) for spec in specs if spec in operators}
-    planned = [
-        replace(confirmation_run(ledger, spec, number), saved=saved.get(spec, ""))
-        for number in range(look.seeds)
-        for spec in specs
-    ]
-    runs = settle(ledger, planned, execute)
+    def decide(self, title: str, baseline: str) -> list[Duel]:
+        """Each challenger against the baseline. Asking for more seeds than before is a further test."""
+        look, typed = self.look, self.settings.seeds
+        if look is None or (typed or 0) > look.seeds:
+            look = self._open(self.settings.stops)
+        self.enter(look)
+        duels = self.against(title, baseline)
+        further = [stop for stop in self.settings.stops if stop > look.seeds]
+        if further and any(duel.needs_seeds for duel in duels):
+            self.enter(self._open(further))
+            duels = self.against(title, baseline)
+        return duels
 
-    def side(spec: str) -> Side:
-        scores = [run.score(metric) for run in runs if run.spec == spec]
-        return Side(spec, tuple(score for score in scores if score is not None), scores.count(None))
+    def against(self, title: str, rival: str) -> list[Duel]:
+        """Each challenger against one rival, with seeds added to those that are still undecided."""
+        look, duels = self.look, dict[str, Duel]()
+        assert look
+        most = self.settings.max_seeds if self.settings.seeds is None else 0
+        stops = [stop for stop in look.stops if stop <= max(most, look.seeds)]
+        for stop in stops:
+            pending = [spec for spec in self.challengers if spec not in duels or duels[spec].needs_seeds]
+            if pending and stop > look.seeds:
+                look.seeds = stop
+                self.ledger.save()
+            self._train([*pending, rival] if pending else [], stop)
+            # Seeds that have been run are never dropped, even where fewer would have decided.
+            ready = [spec for spec in self.challengers if self._has_run([spec, rival], stop)]
+            duels |= {spec: self._duel(spec, title, rival, stop) for spec in ready}
+        return list(duels.values())
 
-    # Several challengers share the look's error. Several rivals need not: a win must be over each.
-    error = error_at_look(ledger.looks.index(look) + 1) / len(look.challengers)
-    next_error = error_at_look(len(ledger.looks) + 1) / len(look.challengers)
-    return [
-        Duel(side(challenger), side(rival), title, metric, error, next_error)
-        for challenger in look.challengers
-        for title, rival in rivals.items()
-    ]
+    def beside(self, rivals: Mapping[str, str], duel: Duel) -> list[Duel]:
+        """The challenger of `duel` against further rivals, which are specs by title, on the same seeds."""
+        self._train(list(rivals.values()), duel.seeds)
+        return [self._duel(duel.challenger.spec, title, spec, duel.seeds) for title, spec in rivals.items()]
+
+    def _open(self, stops: list[int]) -> Look:
+        number = 1 + max((look.number for look in self.ledger.looks), default=0)
+        self.ledger.looks.append(Look(self.challengers, stops[0], stops=stops, number=number))
+        self.ledger.save()
+        return self.ledger.looks[-1]
+
+    def _train(self, specs: Sequence[str], seeds: int) -> None:
+        saved = {spec: saved_form(self.operators[spec]) for spec in specs if spec in self.operators}
+        planned = [
+            replace(self._run(spec, number), saved=saved.get(spec, ""))
+            for number in range(seeds)
+            for spec in dict.fromkeys(specs)
+        ]
+        settle(self.ledger, planned, self.execute)
+
+    def _has_run(self, specs: Sequence[str], seeds: int) -> bool:
+        return all(self._run(spec, number).settled for spec in specs for number in range(seeds))
+
+    def _duel(self, challenger: str, title: str, rival: str, seeds: int) -> Duel:
+        look, looks, count = self.look, self.ledger.looks, len(self.challengers)
+        assert look
+        pairs = [(self._run(challenger, number), self._run(rival, number)) for number in range(seeds)]
+        # Several challengers share the error rate. Several rivals need not: a win must be over each.
+        return Duel(
+            specs=(challenger, rival),
+            by_seed=[(ours.score(self.metric), theirs.score(self.metric)) for ours, theirs in pairs],
+            rival_title=title,
+            metric=self.metric,
+            margin=self.settings.margin,
+            errors=ErrorRates.of_test(look.number, looks.index(look) + 1).shared_by(count),
+            looks=len(look.stops),
+            next_errors=ErrorRates.of_test(looks[-1].number + 1, len(looks) + 1).shared_by(count),
+            seconds_a_seed=fmean(ours.seconds + theirs.seconds for ours, theirs in pairs) / self.slots,
+        )
+
+    def _run(self, spec: str, number: int) -> Run:
+        """As it ended, or as it is planned. Operators share a seed, which no trial or other search has.
+
+        So both sides start from the same weights and see the same images and draws, and that luck cancels.
+        """
+        name = f"confirm-{digest(spec)[:8]}-{number:03}"
+        if (run := self.ledger.runs.get(name)) and run.settled:
+            return run
+        seed = derive_seed(digest(self.ledger.identity), "confirm", number)
+        return Run(name, "confirm", "", number, spec, seed)
 
 
 def settle(ledger: Ledger, planned: Sequence[Run], execute: Execute) -> list[Run]:
@@ -72,9 +126,3 @@ def settle(ledger: Ledger, planned: Sequence[Run], execute: Execute) -> list[Run
             f"confirming {failed[0].spec} failed, and running this again retries it: {failed[0].error}"
         )
     return runs
-
-
-def confirmation_run(ledger: Ledger, spec: str, number: int) -> Run:
-    """No trial, no other operator and no other search has this seed."""
-    seed = derive_seed(digest(ledger.identity), "confirm", spec, number)
-    return Run(f"confirm-{digest(spec)[:8]}-{number:03}", "confirm", "", number, spec, seed)

@@ -50,3 +50,6 @@ class PreparedObjective:
 
     def floors(self, splits: Sequence[str], on: Runner = call) -> dict[str, float]:
         return {}
+
+    def untrained_score(self, on: Runner = call) -> None:
+        return None

@@ -1,11 +1,10 @@
 """The plan: what a job will do, said before it does any of it."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from freqdiff.metrics.statistics import TYPICAL_SEED_SPREAD, detectable_difference, error_at_look
 from freqdiff.progress import console
+from freqdiff.report.words import percent
 from freqdiff.tuning.request import Request
 from freqdiff.tuning.space import Space
 
@@ -18,8 +17,7 @@ def plan(request: Request, launcher: str = "", ours: bool = True, **work: str) -
     trial = {
         "training": f"preset {request.preset}: {settings.describe_training()}",
         **_schedule(settings.own.scheduler_config),
-        "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {scoring.describe_features()}"
-        + scoring.size_caveat,
+        "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {scoring.describe_features()}",
     }
     return {
         **({"data": request.source.name} if request.source else {}),
@@ -39,16 +37,18 @@ def search_plan(request: Request, spaces: Sequence[Space], objective: str | None
         trials += (
             f"\nonly the first {count} of these get a trial: raise --trials to {len(spaces) + 1} or more"
         )
-    confirm = _confirmation(request, "one candidate and white noise", 1, ours=not objective)
-    if request.settings.confirm.seeds and (count := request.settings.confirm.control_trials):
-        confirm += f"\ncontrols: white with gain tuned, and with dc_gain tuned, in {count} trials each"
+    confirm = _confirmation(request, "one candidate and white noise", ours=not objective)
+    if not request.settings.confirm.skipped and (count := request.settings.confirm.control_trials):
+        confirm += (
+            f"\nafter a win, controls: white with gain tuned, and with dc_gain tuned, in {count} trials each"
+        )
     own = {"objective": f"{objective}(operator, seed), of which lower is better"} if objective else {}
     return plan(request, _launcher(request), not objective, **own, trials=trials, confirm=confirm)
 
 
 def comparison_plan(request: Request, challengers: Sequence[str], baseline: str) -> Plan:
     who = f"{', '.join(challengers)} against {baseline}"
-    return plan(request, _launcher(request), compare=_confirmation(request, who, len(challengers)))
+    return plan(request, _launcher(request), compare=_confirmation(request, who))
 
 
 def announce(lines: Plan) -> None:
@@ -67,14 +67,11 @@ def _launcher(request: Request) -> str:
     return ", under Ray Train" if request.settings.uses_train else ", in reused Ray Tune actors"
 
 
-def _confirmation(request: Request, who: str, challengers: int, ours: bool = True) -> str:
-    if not (seeds := request.settings.confirm.seeds):
+def _confirmation(request: Request, who: str, ours: bool = True) -> str:
+    confirm = request.settings.confirm
+    if confirm.skipped:
         return "skipped (confirm.seeds is 0), so nothing can be called better"
-    if not ours:
-        return f"{who}, {seeds} fresh seeds each"
-    smallest = detectable_difference(TYPICAL_SEED_SPREAD, seeds, error_at_look(1) / challengers)
-    return (
-        f"{who}, {seeds} fresh seeds each, on the test split\n"
-        f"detects a gain of {-100 * math.expm1(-smallest):.0f} % or more four times in five, "
-        f"if seeds move the score by {100 * TYPICAL_SEED_SPREAD:.0f} %"
-    )
+    first, last = confirm.stops[0], confirm.stops[-1]
+    seeds = f"{first} fresh seeds" if first == last else f"{first} to {last} fresh seeds, until it is decided"
+    split = ", on the test split" if ours else ""
+    return f"{who}{split}: {seeds}\nit shows a gain, or rules out one of {percent(confirm.margin)}"

@@ -23,6 +23,7 @@ from freqdiff.training.reading import Finish, Reading
 from freqdiff.training.trial import Task
 from freqdiff.user_code import UserFunction
 
+IMAGES_A_BATCH = 256
 Way = tuple[Finish, BandSettings]  # what is done to samples, and to the real images they are scored against
 
 
@@ -32,6 +33,7 @@ class Prepared:
         self.dataset, self.settings, self.weights = protocol.dataset, protocol.settings, weights
         self.pictures = self.dataset.units is None
         self._scorers: dict[tuple[str, BandSettings], Scorer] = {}
+        self._untrained: float | None = None
         self.start: Weights | None = None
         self._function: ThroughFunction | None = None
         files = {}
@@ -65,10 +67,20 @@ class Prepared:
     def real_score(self, split: str, count: int | None = None, on: Runner = call) -> dict[str, float]:
         """What real training images score: the floor that sample counts this small impose."""
         real = self.real("train", count or self.settings.eval.samples, self.settings.band.on_references)
-        return self.scorer(split, on).real_floor(real, on)
+        return self.scorer(split, on).cached_score(real, on)
 
     def floors(self, splits: Sequence[str], on: Runner = call) -> dict[str, float]:
         return {split: self.real_score(split, on=on)[self.protocol.metric] for split in splits}
+
+    def untrained_score(self, on: Runner = call) -> float:
+        """The test score of Gaussian noise with the images' mean and spectrum, which takes no training."""
+        if self._untrained is None:
+            band, spectrum = self.settings.band, self.protocol.spectrum()
+            generator, finish = torch.Generator().manual_seed(0), self.main_way(band)[0]
+            sizes = map(len, torch.arange(self.settings.eval.samples).split(IMAGES_A_BATCH))
+            images = torch.cat([finish(spectrum.draw(size, generator)) for size in sizes])
+            self._untrained = self.scorer("test", on).cached_score(images.numpy(), on)[self.protocol.metric]
+        return self._untrained
 
     def main_way(self, band: BandSettings) -> Way:
         """With no clean images to score against, a refilled band could only be judged by its noise."""

@@ -1,6 +1,9 @@
 """The next operator to try, as a function of the runs so far."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -10,15 +13,22 @@ from freqdiff.training.run import Run
 from freqdiff.tuning.space import Range, Space
 
 MOST_RUNS_MODELLED = 80  # a Gaussian process costs the cube of this
+MOST_POINTS_TRIED = 200
+OUTLYING, WILD = 1.5, 5  # in interquartile ranges
 MOST_RUNNING_FOR_GP = 12  # with more slots to feed, its second a proposal would leave them idle
 
 
 def observations(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
     """What a surrogate learns from: the best and the latest runs, on the test scale.
 
-    A diverged run counts as somewhat worse than the worst. Left out, its region would look unexplored.
+    One wild score would set the scale of the whole model, so it is clipped, or dropped if a repeat of its
+    operator was ordinary. A diverged run counts as somewhat worse than the worst: left out, its region would
+    look unexplored.
     """
-    scored = [(run, on_test_scale(metric, s)) for run in runs if (s := run.score(metric)) is not None]
+    scored = _scores(runs, metric)
+    low, high = _fences(scored, OUTLYING)
+    ordinary = {run.spec for run, value in scored if low <= value <= high}
+    scored = [(r, min(max(v, low), high)) for r, v in scored if low <= v <= high or r.spec not in ordinary]
     values = [value for _, value in scored] or [0.0]
     bad = max(values) + (np.ptp(values) or 1.0) / 2
     scored += [(run, bad) for run in runs if run.state == "diverged"]
@@ -29,10 +39,19 @@ def observations(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
 
 def propose(space: Space, runs: Sequence[Run], metric: str, seed: int) -> Operator:
     """Evenly spread points until there is enough to model, then Optuna's Gaussian process."""
-    known = observations(runs, metric)
-    if len(known) < len(space.searched) + 2:
-        return space.at(spread_point(len(space.searched), len(runs), seed))
-    return _ask_optuna(space, known, [run for run in runs if run.state == "running"], seed + len(runs))
+    tried, scored = Counter(run.spec for run in runs), _scores(runs, metric)
+    too_good, _ = _fences(scored, WILD)
+    for run, value in scored:
+        if value < too_good and tried[run.spec] == 1:
+            return run.operator  # on another seed, before the search is staked on it
+    known, dimensions = observations(runs, metric), len(space.searched)
+    spread = (space.at(spread_point(dimensions, len(runs) + n, seed)) for n in range(MOST_POINTS_TRIED))
+    if len(known) < dimensions + 2:
+        first = next(spread)
+    else:
+        first = _ask_optuna(space, known, [run for run in runs if run.state == "running"], seed + len(runs))
+    # Optuna asks again for a corner that it likes. That is granted only when the space holds nothing new.
+    return next((operator for operator in chain([first], spread) if str(operator) not in tried), first)
 
 
 def next_space(spaces: Sequence[Space], runs: Sequence[Run], metric: str, budget: int) -> Space:
@@ -56,6 +75,17 @@ def spread_point(dimensions: int, index: int, seed: int) -> np.ndarray:
         root = (1 + root) ** (1 / (dimensions + 1))
     start = np.random.default_rng(seed).random(dimensions)
     return (start + index * root ** -np.arange(1.0, dimensions + 1)) % 1
+
+
+def _scores(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
+    return [(run, on_test_scale(metric, s)) for run in runs if (s := run.score(metric)) is not None]
+
+
+def _fences(scored: Sequence[tuple[Run, float]], width: float) -> tuple[float, float]:
+    """Tukey's: this many interquartile ranges beyond the quartiles."""
+    low, high = np.quantile([value for _, value in scored] or [0.0], [0.25, 0.75]).tolist()
+    reach = width * (high - low) or math.inf
+    return low - reach, high + reach
 
 
 def _ask_optuna(space: Space, known: list[tuple[Run, float]], running: list[Run], seed: int) -> Operator:

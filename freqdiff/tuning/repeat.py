@@ -16,6 +16,7 @@ from freqdiff.noise.forms import FORMAT, operator_json
 from freqdiff.noise.operator import Operator
 from freqdiff.noise.own import Weighting
 from freqdiff.settings.presets import override
+from freqdiff.tracking.ledger import Look
 from freqdiff.tuning.request import Request
 from freqdiff.tuning.space import Space
 
@@ -34,9 +35,9 @@ PACKAGES = (
 
 
 def search_files(
-    request: Request, spaces: Sequence[Space], trials: int, seeds: int, own_objective: bool
+    request: Request, spaces: Sequence[Space], trials: int, look: Look | None, own_objective: bool
 ) -> dict[str, str]:
-    counts = {"search.trials": trials, "confirm.seeds": seeds}
+    counts = {"search.trials": trials} | _seeds_of(look)
     if len(spaces) > 1:
         files = repeat_files(
             request, counts, "search", "--family", ",".join(space.family for space in spaces)
@@ -50,17 +51,21 @@ def search_files(
     return {name: text for name, text in files.items() if not (own_objective and name == "repeat.sh")}
 
 
-def comparison_files(request: Request, operators: Mapping[str, Operator], seeds: int) -> dict[str, str]:
+def comparison_files(
+    request: Request, operators: Mapping[str, Operator], look: Look | None
+) -> dict[str, str]:
     files, flags = {}, []
     for number, (spec, operator) in enumerate(operators.items()):
         if operator.table:
             spec = f"operator-{number}.json"
             files[spec] = json.dumps(stamp(*FORMAT, operator_json(operator)))
         flags += ["--operator", spec]
-    return files | repeat_files(request, {"confirm.seeds": seeds}, "compare", *flags)
+    return files | repeat_files(request, _seeds_of(look), "compare", *flags)
 
 
-def repeat_files(request: Request, counts: Mapping[str, int], command: str, *flags: str) -> dict[str, str]:
+def repeat_files(
+    request: Request, counts: Mapping[str, int | None], command: str, *flags: str
+) -> dict[str, str]:
     """The settings are spelt out, so that a later change to a preset changes nothing."""
     settings = override(request.settings, counts).model_dump(mode="json", exclude={"run"})
     words = ["freqdiff", command, "--dataset", request.dataset, *flags, "--settings", "settings.yaml"]
@@ -70,6 +75,13 @@ def repeat_files(request: Request, counts: Mapping[str, int], command: str, *fla
         "settings.yaml": _yaml(settings),
         "versions.json": json.dumps(versions, indent=1) + "\n",
     }
+
+
+def _seeds_of(look: Look | None) -> dict[str, int | None]:
+    """The settings under which confirmation runs this look's seeds."""
+    if look is None or len(look.stops) == 1:
+        return {"confirm.seeds": look.seeds if look else 0}
+    return {"confirm.seeds": None, "confirm.max_seeds": look.stops[-1]}
 
 
 def _yaml(content: Mapping[str, Any]) -> str:

@@ -8,7 +8,8 @@ from freqdiff.metrics.duel import Duel
 from freqdiff.metrics.statistics import Verdict
 from freqdiff.noise.forms import OPERATOR_FILE
 from freqdiff.noise.operator import Operator
-from freqdiff.report.findings import Findings
+from freqdiff.report import words
+from freqdiff.report.findings import CANDIDATE_FILE, Findings
 from freqdiff.training.run import Run, State
 
 
@@ -37,10 +38,15 @@ class Comparison:
     def duels(self) -> list[Duel]:
         return list(self.findings.duels)
 
+    @property
+    def notes(self) -> list[str]:
+        return words.limits(self.findings)
+
     def as_json(self) -> dict[str, Any]:
         return {
             "name": self.findings.name,
             "duels": [duel.as_json() for duel in self.duels],
+            "notes": self.notes,
             "real_images": dict(self.findings.floors),
             "protocol": self.findings.protocol.as_json(),
             "tracking_uri": self.tracking_uri,
@@ -51,12 +57,25 @@ class Comparison:
 @dataclass(frozen=True)
 class SearchResult(Comparison):
     model_uri: str
-    best: Operator | None  # what `model_uri` loads, or None if the tracking server could not be reached
 
     @property
     def operator(self) -> Operator:
-        """The candidate, which `verdict` is about."""
+        """The one to train with, which is white noise until something has beaten it."""
+        return self.findings.operators[self.findings.chosen]
+
+    @property
+    def operator_file(self) -> Path:
+        return self.report.with_name(OPERATOR_FILE)
+
+    @property
+    def candidate(self) -> Operator:
+        """The search's challenger, which `verdict` is about."""
         return self.findings.operators[self.findings.candidate]
+
+    @property
+    def best(self) -> Operator | None:
+        """What `model_uri` loads, or None if the tracking server could not be reached."""
+        return self.operator if self.findings.best else None
 
     @property
     def verdict(self) -> Verdict:
@@ -69,7 +88,9 @@ class SearchResult(Comparison):
     def as_json(self) -> dict[str, Any]:
         return {
             "operator": str(self.operator),
-            "operator_file": str(self.report.with_name(OPERATOR_FILE)),
+            "operator_file": str(self.operator_file),
+            "candidate": str(self.candidate),
+            "candidate_file": str(self.report.with_name(CANDIDATE_FILE)),
             "verdict": self.verdict,
             "best": self.best and str(self.best),
             "model_uri": self.model_uri,

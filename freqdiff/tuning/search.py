@@ -7,24 +7,22 @@ from typing import Any
 from freqdiff.data.treatment import kept_frequencies
 from freqdiff.errors import InputError
 from freqdiff.noise.families import DataMatched
-from freqdiff.noise.operator import Operator
 from freqdiff.noise.own import Weighting
-from freqdiff.progress import console
-from freqdiff.report.findings import WHITE, Axis, Findings
+from freqdiff.report.findings import HOLDER_TITLE, WHITE, WHITE_TITLE, Axis, Findings
 from freqdiff.settings.presets import override
-from freqdiff.tracking.ledger import LEDGER_FILE, Ledger
+from freqdiff.tracking.ledger import Look
 from freqdiff.tracking.registry import model_uri
 from freqdiff.training.objective import Objective, objective_name
 from freqdiff.training.protocol import AnyProtocol, slug
-from freqdiff.tuning.confirmation import HOLDER_TITLE, WHITE_TITLE, confirm, look_at
+from freqdiff.tuning.confirmation import Confirmation
 from freqdiff.tuning.objective import PreparedObjective, settings_for_objective
 from freqdiff.tuning.plan import Plan, search_plan
 from freqdiff.tuning.repeat import search_files
 from freqdiff.tuning.request import Location, Options, Request, typed_changes
 from freqdiff.tuning.results import SearchResult
-from freqdiff.tuning.session import Session, locate
+from freqdiff.tuning.session import Session
 from freqdiff.tuning.space import AUTO, Range, Space, find_spaces
-from freqdiff.tuning.study import CANDIDATE, Study
+from freqdiff.tuning.study import Study
 
 
 class Search:
@@ -60,16 +58,16 @@ class Search:
         prepared = PreparedObjective(request, self.objective) if self.objective else request.prepare()
         protocol, spaces = prepared.protocol, self._spaces_for(prepared.protocol)
         label = AUTO if self.auto else slug("-".join(space.family for space in spaces))
-        self.spaces = spaces = self._as_begun(spaces, protocol) if self.auto else spaces
+        self.spaces = spaces
         with Session.open(request, prepared, label, space=_question(spaces)) as session:
             study = Study(session.ledger, spaces, request.settings, protocol.metric)
             if count := study.remaining():
                 session.execute("validation", study.runs(), count)
-            findings, best = self._confirm_and_register(session, study.choices())
-            seeds = findings.duels[0].seeds if findings.duels else 0
-            repeat = search_files(request, spaces, len(findings.trials), seeds, bool(self.objective))
+            findings = self._unconfirmed(session, study.candidate())
+            findings, look = self._confirm_and_register(session, study, findings)
+            repeat = search_files(request, spaces, len(findings.trials), look, bool(self.objective))
             report = session.publish(findings, repeat)
-        return SearchResult(findings, request.store.uri, report, model_uri(protocol.name), best)
+        return SearchResult(findings, request.store.uri, report, model_uri(protocol.name))
 
     def _spaces_for(self, protocol: AnyProtocol) -> list[Space]:
         power = protocol.images.spectrum().power if protocol.images else None
@@ -87,44 +85,57 @@ class Search:
                 space.check_trainable(*size, kept_frequencies(protocol.settings.band.omitted, *size))
         return spaces
 
-    def _as_begun(self, spaces: list[Space], protocol: AnyProtocol) -> list[Space]:
-        """Releases add families to the end of `auto`. A stored search keeps those that it began with."""
-        for count in range(len(spaces), 1, -1):
-            folder, identity = locate(self.request, protocol, AUTO, space=_question(spaces[:count]))
-            if (folder / LEDGER_FILE).exists() and Ledger.read(folder).identity == identity:
-                if count < len(spaces):
-                    console.print(
-                        f"This search began with {count} families, and keeps them. A new --name tries all."
-                    )
-                return spaces[:count]
-        return spaces
-
     def _confirm_and_register(
-        self, session: Session, choices: dict[str, str]
-    ) -> tuple[Findings, Operator | None]:
-        from freqdiff.tracking.publish import Registration
+        self, session: Session, study: Study, findings: Findings
+    ) -> tuple[Findings, Look | None]:
+        from freqdiff.tracking.publish import Registration, enter_look
 
-        ledger, seeds, candidate = session.ledger, self.request.settings.confirm.seeds, choices[CANDIDATE]
-        rivals = {WHITE_TITLE: WHITE} | {title: spec for title, spec in choices.items() if title != CANDIDATE}
-        confirmed_before = any(look.challengers == [candidate] for look in ledger.looks)
-        look = look_at(ledger, [candidate], seeds) if seeds or confirmed_before else None
-        findings = self._unconfirmed(session, candidate)
+        ledger, store, caught_up = session.ledger, self.request.store, session.recorder.when_caught_up
+        confirmation = Confirmation(
+            ledger,
+            [findings.candidate],
+            self.request.settings.confirm,
+            findings.metric,
+            session.execute,
+            findings.operators,
+            session.runs_at_once,
+            enter=lambda look: caught_up(lambda mirror: enter_look(mirror, store, look)),
+        )
         while True:
-            if look:
-                # A holder that was entered and never run is asked for again, since only a run stores it.
-                operators = findings.operators
-                holder = {HOLDER_TITLE: look.holder} if look.holder and look.holder in operators else {}
-                duels = confirm(ledger, look, rivals | holder, findings.metric, session.execute, operators)
-                floors = session.prepared.floors(["validation", "test"])
-                findings = replace(
-                    findings, duels=duels, floors=floors, samples=session.samples([candidate, WHITE])
-                )
-            standing = session.recorder.when_caught_up(Registration(findings, self.request.store).settle)
-            if not (look and standing and standing.must_meet_best):
-                return findings, standing.operator if standing else None
-            look.holder = standing.best
-            findings = replace(findings, operators=session.operators({standing.best: standing.operator}))
-            ledger.save()
+            if confirmation.look or not confirmation.settings.skipped:
+                findings = self._confirmed(session, study, confirmation, findings)
+            look = confirmation.look
+            standing = caught_up(Registration(findings, store, look).settle)
+            if standing is None:
+                return findings, look
+            confirmation.operators = operators = session.operators({standing.best: standing.operator})
+            if look and standing.must_meet_best:
+                look.holder = standing.best
+                ledger.save()
+            elif not standing.renumbered:
+                return replace(findings, operators=operators, best=standing.best), look
+
+    @staticmethod
+    def _confirmed(
+        session: Session, study: Study, confirmation: Confirmation, findings: Findings
+    ) -> Findings:
+        """Against white noise. Only a winner goes on to meet the controls and the holder of `best`."""
+        duels = confirmation.decide(WHITE_TITLE, WHITE)
+        if duels[0].verdict == "better":
+            if count := study.remaining_controls():
+                session.execute("validation", study.control_runs(), count)
+            duels += confirmation.beside(study.tuned_controls(), duels[0])
+            # A holder that was entered and never run is asked for again, since only a run stores it.
+            if (look := confirmation.look) and look.holder and look.holder in confirmation.operators:
+                duels += confirmation.against(HOLDER_TITLE, look.holder)
+        return replace(
+            findings,
+            operators=session.operators(),
+            duels=duels,
+            samples=session.samples([findings.candidate, WHITE]),
+            floors=session.prepared.floors(["validation", "test"]),
+            untrained=session.prepared.untrained_score(),
+        )
 
     def _unconfirmed(self, session: Session, candidate: str) -> Findings:
         axes = [
@@ -132,6 +143,9 @@ class Search:
             for space in self.spaces
             for name, dimension in space.searched.items()
         ]
+        trials = session.ledger.of_role("trial")
+        chosen = next(run for run in trials if run.spec == candidate)
+        space = next(space for space in self.spaces if space.name == chosen.group)
         return Findings(
             name=session.ledger.folder.name,
             protocol=session.prepared.protocol,
@@ -140,8 +154,9 @@ class Search:
             samples=session.samples([candidate, WHITE]),
             floors=session.prepared.floors(["validation"]),
             candidate=candidate,
-            trials=session.ledger.of_role("trial"),
+            trials=trials,
             axes=axes,
+            edges=space.edges(chosen.operator),
         )
 
 

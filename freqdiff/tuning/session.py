@@ -36,7 +36,7 @@ class Session:
     def open(
         cls, request: Request, prepared: Prepared | PreparedObjective, label: str, **question: Any
     ) -> Iterator[Self]:
-        folder, identity = locate(request, prepared.protocol, label, **question)
+        folder, identity = _locate(request, prepared.protocol, label, **question)
         with (
             Ledger.open(folder, identity) as ledger,
             Recorder(request.store, ledger, prepared.protocol) as recorder,
@@ -61,6 +61,8 @@ class Session:
             self.checkpoints.check_writable()
         task = self.prepared.task(split, self.checkpoints, placement.threads, self.pool.call)
         self.prepared.floors([split], self.pool.call)  # cached now, while a cluster's GPU is at hand
+        if split == "test":
+            self.prepared.untrained_score(self.pool.call)
         self.recorder.follow()  # no sooner: making a new database would slow the lines above
         label = "Training" if keep else "Confirming" if split == "test" else "Searching"
         with watching(self.prepared.protocol, label, count) as watch:
@@ -75,6 +77,10 @@ class Session:
 
             alone = keep and not placement.address and placement.settings.workers == 1
             (run_here if alone else self.pool.run)(task, runs, listen)
+
+    @property
+    def runs_at_once(self) -> int:
+        return self.pool.placement.slots
 
     def samples(self, specs: Sequence[str]) -> dict[str, Path]:
         """A grid for each operator: its first fresh seed's if it has one, and never the luckiest."""
@@ -119,7 +125,7 @@ class Session:
         self.recorder.when_caught_up(lambda mirror: publish_folder(mirror, folder, markdown, figures))
 
 
-def locate(
+def _locate(
     request: Request, protocol: AnyProtocol, label: str, **question: Any
 ) -> tuple[Path, dict[str, Any]]:
     """A job's folder and identity. The same protocol, seed and question find it; a change finds another."""

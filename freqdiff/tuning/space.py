@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -16,10 +17,12 @@ from freqdiff.noise.families import FAMILIES
 from freqdiff.noise.forms import Family, Shipped, find_family
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.noise.own import Weighting
+from freqdiff.report.findings import Edge
 from freqdiff.schema import Section, read_yaml
 from freqdiff.user_code import names_a_file
 
 AUTO = "auto"
+EDGE = 0.05  # the share of a range, at each end, that counts as its edge
 Number = Annotated[float, Field(strict=True)]
 FORMS = "a number, {low: A, high: B}, {low: A, high: B, log: true}, {choices: [A, B]} or {same_as: NAME}"
 
@@ -40,9 +43,12 @@ class Range(Section):
         return self
 
     def at(self, position: float) -> float:
+        return self.tidy(self.unrounded(position))
+
+    def unrounded(self, position: float) -> float:
         if self.log:
-            return self.tidy(self.low * (self.high / self.low) ** position)
-        return self.tidy(self.low + position * (self.high - self.low))
+            return self.low * (self.high / self.low) ** position
+        return self.low + position * (self.high - self.low)
 
     def position(self, value: float) -> float:
         scale = math.log if self.log else float
@@ -110,6 +116,17 @@ class Space:
 
     def positions(self, operator: Operator) -> list[float]:
         return [self.searched[name].position(value) for name, value in self.values(operator).items()]
+
+    def edges(self, operator: Operator) -> list[Edge]:
+        """The bounds that `operator` lies at, but for those beyond which there is no operator."""
+        edges, values = [], self.values(operator)
+        for (name, dimension), position in zip(self.searched.items(), self.positions(operator), strict=True):
+            if isinstance(dimension, Range) and not EDGE < position < 1 - EDGE:
+                bound, beyond = ("low", -EDGE) if position < 0.5 else ("high", 1 + EDGE)
+                with suppress(InputError):
+                    self.operator(values | {name: dimension.unrounded(beyond)})
+                    edges.append(Edge(name, bound, getattr(dimension, bound)))
+        return edges
 
     def landmarks(self) -> Iterator[Operator]:
         """Every corner, and each dimension along its length through the centre."""

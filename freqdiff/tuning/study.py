@@ -29,53 +29,66 @@ class Study:
     settings: Settings
     metric: str = "fid"
 
-    def __post_init__(self) -> None:
-        confirm = self.settings.confirm
-        # A search of the white family has no shape for controls to test.
-        controlled = confirm.seeds and confirm.control_trials and self.spaces[0].family != "white"
-        self.controls = control_spaces() if controlled else []
-
     def remaining(self) -> int:
         new = max(0, self.settings.search.trials - len(self.ledger.of_role("trial")))
-        new += sum(
-            max(0, self.settings.confirm.control_trials - len(self._in(space))) for space in self.controls
-        )
-        finished = not new and self._choice_key() in self.ledger.choices
-        return 0 if finished else new + len(self._unsettled())
+        return self._owed("trial", new)
 
     def runs(self) -> Iterator[Run]:
         """Each run is proposed only when it is asked for, and must be in the ledger before the next is."""
-        yield from self._unsettled()
+        yield from self._unsettled("trial")
         budget = self.settings.search.trials
         while len(trials := self.ledger.of_role("trial")) < budget:
             yield self._new("trial", next_space(self.spaces, trials, self.metric, budget) if trials else None)
-        for space in self.controls:
+
+    def candidate(self) -> str:
+        """It is fixed for good before it sees the test split."""
+        key, trials = self._choice_key("trial"), self.ledger.of_role("trial")
+        if key not in self.ledger.choices:
+            if not (candidate := choose(self.spaces, trials, self.metric)):
+                raise FreqdiffError(_why_no_candidate(trials, self.metric))
+            self.ledger.choices[key] = {CANDIDATE: candidate}
+            self.ledger.save()
+        return self.ledger.choices[key][CANDIDATE]
+
+    def remaining_controls(self) -> int:
+        count = self.settings.confirm.control_trials
+        return self._owed("control", sum(max(0, count - len(self._in(space))) for space in self._controls))
+
+    def control_runs(self) -> Iterator[Run]:
+        yield from self._unsettled("control")
+        for space in self._controls:
             while len(self._in(space)) < self.settings.confirm.control_trials:
                 yield self._new("control", space)
 
-    def choices(self) -> dict[str, str]:
-        """The candidate and the tuned controls, fixed for good before any of them sees the test split."""
-        key = self._choice_key()
-        if key not in self.ledger.choices:
-            trials = self.ledger.of_role("trial")
-            if not (candidate := choose(self.spaces, trials, self.metric)):
-                raise FreqdiffError(_why_no_candidate(trials, self.metric))
-            tuned = {space.name: choose([space], self._in(space), self.metric) for space in control_spaces()}
-            self.ledger.choices[key] = {CANDIDATE: candidate} | {name: s for name, s in tuned.items() if s}
+    def tuned_controls(self) -> dict[str, str]:
+        """Specs by title, fixed for good as the candidate is."""
+        if (key := self._choice_key("control")) not in self.ledger.choices:
+            tuned = {space.name: choose([space], self._in(space), self.metric) for space in self._controls}
+            self.ledger.choices[key] = {title: spec for title, spec in tuned.items() if spec}
             self.ledger.save()
         return self.ledger.choices[key]
 
+    @property
+    def _controls(self) -> list[Space]:
+        """A search of the white family has no shape for controls to test."""
+        return [] if self.spaces[0].family == "white" else control_spaces()
+
+    def _owed(self, role: Role, new: int) -> int:
+        finished = not new and self._choice_key(role) in self.ledger.choices
+        return 0 if finished else new + len(self._unsettled(role))
+
     def _new(self, role: Role, space: Space | None) -> Run:
         number, salt = len(self.ledger.of_role(role)), digest(self.ledger.identity)
-        seed = derive_seed(salt, role, number)
-        if space is None:
-            return Run(f"{role}-{number:03}", role, "baseline", number, WHITE, seed)
-        earlier = self._in(space)
-        operator = None if earlier or role == "control" else suggest(space, self.settings.recipe)
-        operator = operator or propose(space, earlier, self.metric, derive_seed(salt, space.name))
-        return Run(
-            f"{role}-{number:03}", role, space.name, number, str(operator), seed, saved=saved_form(operator)
-        )
+        spec, saved = WHITE, ""
+        if space:
+            earlier = self._in(space)
+            operator = None if earlier or role == "control" else suggest(space, self.settings.recipe)
+            operator = operator or propose(space, earlier, self.metric, derive_seed(salt, space.name))
+            spec, saved = str(operator), saved_form(operator)
+        # Trials share a seed, so that its luck cancels between them. Only an operator's repeats differ.
+        seed = derive_seed(salt, "trial", sum(run.spec == spec for run in self._explored()))
+        group = space.name if space else "baseline"
+        return Run(f"{role}-{number:03}", role, group, number, spec, seed, saved=saved)
 
     def _in(self, space: Space) -> list[Run]:
         return [run for run in self._explored() if run.group == space.name]
@@ -83,12 +96,11 @@ class Study:
     def _explored(self) -> list[Run]:
         return self.ledger.of_role("trial") + self.ledger.of_role("control")
 
-    def _unsettled(self) -> list[Run]:
-        return [run for run in self._explored() if not run.settled]
+    def _unsettled(self, role: Role) -> list[Run]:
+        return [run for run in self.ledger.of_role(role) if not run.settled]
 
-    def _choice_key(self) -> str:
-        controls = len(self.ledger.of_role("control"))
-        return f"{len(self.ledger.of_role('trial'))} trials, {controls} control trials"
+    def _choice_key(self, role: Role) -> str:
+        return f"{len(self.ledger.of_role(role))} {role}s"
 
 
 def _why_no_candidate(trials: Sequence[Run], metric: str) -> str:

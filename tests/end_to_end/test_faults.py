@@ -67,7 +67,7 @@ def test_the_search_goes_on_without_its_server_and_the_record_catches_up(shell, 
         again = freqdiff.search("mnist-5k", "exp_decay", home=shell.home, settings=settings)
         assert again.as_json()["trials"] == alone["trials"]
         assert [run.info.status for run in Store.of().connect().search_runs(["1"])] == ["FINISHED"] * 4
-        assert freqdiff.load_operator(again.model_uri.replace("@best", "@candidate")) == again.operator
+        assert freqdiff.load_operator(again.model_uri.replace("@best", "@candidate")) == again.candidate
     assert not (shell.home / "mlflow.db").exists()
 
 

@@ -61,8 +61,9 @@ def test_the_result_is_one_json_object(result):
     ]
     assert result["trials"][0]["operator"] == "white"
     assert all(trial["fid"] > result["real_images"]["validation"] for trial in result["trials"])
-    assert result["operator"] in [trial["operator"] for trial in result["trials"][1:]]
-    assert result["best"] == (result["operator"] if result["verdict"] == "better" else "white")
+    assert result["candidate"] in [trial["operator"] for trial in result["trials"][1:]]
+    assert result["best"] == result["operator"]
+    assert result["operator"] == (result["candidate"] if result["verdict"] == "better" else "white")
     assert len(result["duels"][0]["challenger"]["scores"]) == 2
 
 
@@ -110,7 +111,7 @@ def test_the_operator_loads_from_another_folder(result, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", result["tracking_uri"])
     assert (
-        str(freqdiff.load_operator(result["model_uri"].replace("@best", "@candidate"))) == result["operator"]
+        str(freqdiff.load_operator(result["model_uri"].replace("@best", "@candidate"))) == result["candidate"]
     )
 
 

@@ -1,56 +1,83 @@
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from freqdiff.metrics.duel import Duel, Side
-from freqdiff.metrics.statistics import detectable_difference, error_at_look, welch
+from freqdiff.metrics.duel import Duel
+from freqdiff.metrics.statistics import Difference, ErrorRates
+from freqdiff.report import words
+
+ERRORS = ErrorRates(0.025, 0.025)
+RIVAL = [10, 10.2, 10.4]
 
 
-def duel(challenger, rival, diverged=0, metric="fid"):
-    return Duel(Side("a", tuple(challenger), diverged), Side("b", tuple(rival)), "b", metric, 0.025, 0.01)
+def duel(challenger, rival=RIVAL, metric="fid", looks=1):
+    by_seed = list(zip(challenger, rival, strict=True))
+    return Duel(("a", "b"), by_seed, "b", metric, 0.1, ERRORS, looks, ERRORS, seconds_a_seed=90)
 
 
-@given(seed=st.integers(0, 999), counts=st.tuples(st.integers(2, 9), st.integers(2, 9)))
-def test_the_interval_is_scipys_welch(seed, counts):
-    rng = np.random.default_rng(seed)
-    a, b = rng.normal(0, 1, counts[0]), rng.normal(1, 3, counts[1])
-    found = welch(a, b, 0.01)
-    expected = stats.ttest_ind(a, b, equal_var=False).confidence_interval(0.98)
-    assert (found.low, found.high) == pytest.approx(expected)
+@given(seed=st.integers(0, 999), count=st.integers(2, 9))
+def test_the_interval_is_scipys_paired_one_shared_between_the_looks(seed, count):
+    a, b = np.random.default_rng(seed).normal(0, 1, (2, count))
+    found = duel(a, b, "kid", looks=5).difference
+    assert (found.low, found.high) == pytest.approx(stats.ttest_rel(a, b).confidence_interval(0.99))
 
 
-def test_all_looks_together_spend_five_per_cent():
-    assert 0.0499 < sum(error_at_look(look) for look in range(1, 10_000)) < 0.05
+def test_all_tests_together_spend_five_per_cent():
+    rates = [ErrorRates.of_test(number, number) for number in range(1, 10_000)]
+    assert 0.0499 < sum(rate.false_win for rate in rates) < 0.05
+    assert 0.0499 < sum(rate.false_loss for rate in rates) < 0.05
 
 
-def test_the_detectable_difference_is_found_about_four_times_in_five():
-    rng, gap = np.random.default_rng(0), detectable_difference(0.05, 5, 0.025)
-    verdicts = [welch(rng.normal(-gap, 0.05, 5), rng.normal(0, 0.05, 5), 0.025).verdict for _ in range(2000)]
-    assert verdicts.count("better") / 2000 == pytest.approx(0.8, abs=0.04)
+@pytest.mark.parametrize("truth", [-0.09, -0.05, 0])
+def test_the_suggested_seeds_decide_about_four_times_in_five(truth):
+    seeds = Difference(truth, -1, 1, spread=0.15).seeds_to_settle(0.1, 4, ERRORS)
+    draws = np.random.default_rng(0).normal(truth, 0.15, (1000, seeds))
+    undecided = [Difference.of(row.tolist(), ERRORS).verdict(0.1) == "undecided" for row in draws]
+    assert np.mean(undecided) == pytest.approx(0.2, abs=0.06)
 
 
 @pytest.mark.parametrize(
-    ("challenger", "diverged", "verdict"),
+    ("challenger", "verdict", "needs_seeds"),
     [
-        ([5, 5.1, 5.2], 0, "better"),
-        ([9, 10, 11], 0, "undecided"),
-        ([20, 21, 22], 0, "worse"),
-        ([5, 5.1], 1, "undecided"),
-        ([5], 2, "undecided"),
-        ([], 3, "worse"),
+        ([5, 5.2, 5.2], "better", False),
+        ([9.7, 9.9, 10.1], "better", False),  # a gain, though less than the margin
+        ([10.1, 10.1, 10.4], "no_gain", False),
+        ([9, 10, 11], "undecided", True),
+        ([20, 21, 22], "worse", False),
+        ([5, 5.11, None], "undecided", False),
+        ([5, None, None], "undecided", True),
+        ([None] * 3, "worse", False),
     ],
 )
-def test_verdicts(challenger, diverged, verdict):
-    assert duel(challenger, [10, 10.2, 10.4], diverged).verdict == verdict
+def test_verdicts(challenger, verdict, needs_seeds):
+    assert (duel(challenger).verdict, duel(challenger).needs_seeds) == (verdict, needs_seeds)
 
 
-def test_kid_may_be_negative():
-    assert duel([-0.002, -0.001, 0.0], [0.02, 0.021, 0.022], metric="kid").verdict == "better"
+def test_a_rival_that_diverged_is_not_recommended():
+    assert duel([10.1, 10.1, 10.4, 10], [*RIVAL, None]).verdict == "undecided"
 
 
-def test_a_smaller_gap_needs_more_seeds():
-    rival = [9.5, 10, 10.5]
-    assert 3 < duel([9, 9.5, 10], rival).seeds_to_settle < duel([9.3, 9.8, 10.3], rival).seeds_to_settle
-    assert duel(rival, rival).seeds_to_settle is None
+def test_kid_may_be_negative_and_its_margin_is_a_share_of_the_rivals():
+    rival = [0.02, 0.021, 0.022]
+    assert duel([-0.002, -0.002, 0.0], rival, "kid").verdict == "better"
+    assert duel([0.0201, 0.0208, 0.022], rival, "kid").verdict == "no_gain"
+    assert duel([0.021, 0.019, 0.022], rival, "kid").verdict == "undecided"
+
+
+@pytest.mark.parametrize("challenger", [[80, 80, 150], [80, None, 150]])
+def test_the_means_agree_with_the_change(challenger):
+    found = duel(challenger, [100, 101, 102])
+    assert found.challenger.mean / found.rival.mean == pytest.approx(math.exp(found.difference.estimate))
+
+
+def test_undecided_says_what_is_ruled_out_and_what_more_would_cost():
+    found = duel([80, 80, 150], [100, 101, 102])
+    sentence = words.duel_sentence(found)
+    assert "FID 98.65 against 101, -2.3 % (95 % interval -59.5 % to +135.5 %)" in sentence
+    assert "rules out a gain above 59.5 % and a loss above 135.5 %" in sentence
+    seeds = found.seeds_to_settle
+    assert f"About {seeds} seeds would decide, in {math.ceil(1.5 * (seeds - 3))} min more" in sentence

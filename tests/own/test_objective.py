@@ -26,7 +26,7 @@ RUN = Run("trial-001", "trial", "power_law", 1, "power_law:alpha=-0.5", seed=2**
 def bowl(operator, seed):
     """Lowest at α = −0.6, and below zero there."""
     alpha = operator.parameters.get("alpha", 0)
-    return (alpha + 0.6) ** 2 - 0.1 + np.random.default_rng(seed).normal(0, 0.01)
+    return (alpha + 0.6) ** 2 - 0.1 + np.random.default_rng(seed).normal(0, 0.01) * (2 + alpha)
 
 
 def test_a_known_optimum_is_found_confirmed_registered_and_resumed(workplace):
@@ -39,9 +39,9 @@ def test_a_known_optimum_is_found_confirmed_registered_and_resumed(workplace):
     registered = freqdiff.load_operator(result.model_uri)
     assert (registered, registered.size) == (result.operator, (24, 24))
     assert "your objective bowl" in result.report.read_text()
-    assert len({run.seed for run in workplace}) == len(workplace) == 15
+    assert len({(run.spec, run.seed) for run in workplace}) == len(workplace) == 9 + 2 * 4
     assert search().as_json() == result.as_json()
-    assert len(workplace) == 15
+    assert len(workplace) == 9 + 2 * 4
 
 
 def ending(objective, run=RUN):

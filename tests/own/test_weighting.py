@@ -33,7 +33,7 @@ def test_the_manuals_oriented_search_runs_and_its_operator_needs_no_code(workpla
     result = as_json(*shlex.split(example("operators.md", "sh", 0))[1:], "--settings", "tiny.yaml")
     assert [trial["state"] for trial in result["trials"]] == ["complete"] * 3
     assert len(result["duels"][0]["challenger"]["scores"]) == 2
-    expected = freqdiff.load_operator(result["operator"]).weights(16, 16)
+    expected = freqdiff.load_operator(result["candidate"]).weights(16, 16)
     assert not torch.allclose(expected, expected.T, rtol=0.01)
 
     Path("my.py").write_text("raise SystemExit")

@@ -34,10 +34,10 @@ def test_a_file_may_nest_or_dot_its_keys(tmp_path):
 
 def test_presets_choose_their_launcher_and_confirmation():
     chosen = [
-        (s.launcher, s.confirm.seeds, s.confirm.control_trials > 0)
+        (s.launcher, s.confirm.margin, s.confirm.control_trials > 0)
         for s in map(preset_settings, ["quick", "standard", "paper"])
     ]
-    assert chosen == [("inline", 3, False), ("train", 5, True), ("train", 5, True)]
+    assert chosen == [("inline", 0.1, False), ("train", 0.03, True), ("train", 0.03, True)]
 
 
 @pytest.mark.parametrize("change", ["search.trials=99", "confirm.seeds=9", "launcher=train", "run.cores=1"])

@@ -4,29 +4,39 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import freqdiff
+from freqdiff import InputError
+from freqdiff.diffusion.process import Process
+from freqdiff.tracking.ledger import Ledger
 from tests.support import TINY
 
 STORED = Path(__file__).parent / "version-1"
+SEARCH = "mnist-5k-auto-f507fd6e"
 
 
-def test_a_model_draws_the_same_images():
+def test_a_model_draws_the_same_images_from_the_same_timesteps(monkeypatch):
+    assert freqdiff.sample(STORED / "model", 2).shape == (2, 1, 32, 32)
+    monkeypatch.setattr(Process, "noise_range", lambda process: range(1000))
     drawn = freqdiff.sample(STORED / "model", 2).numpy().astype(int)
     assert np.abs(drawn - np.load(STORED / "samples.npy")).max() <= 1
-    assert (
-        freqdiff.load_operator(STORED / "model").size is None
-    )  # so it is its formula at any size, as it was
+    # It records no size, so it is its formula at any size.
+    assert freqdiff.load_operator(STORED / "model").size is None
 
 
-def test_training_into_its_folder_again_finds_it_done(workplace):
-    shutil.copytree(STORED / "model", "model")
-    assert round(freqdiff.train("mnist-5k", "power_law:alpha=-0.5", "model", settings=TINY).fid, 1) == 769.4
+def test_a_search_opens_whole():
+    ledger = Ledger.read(STORED / "searches" / SEARCH)
+    assert [run.state for run in ledger.runs.values()] == ["complete"] * 9
+    assert [(look.challengers[0] in ledger.operators(), look.seeds) for look in ledger.looks] == [(True, 2)]
 
 
-def test_an_auto_search_resumes_with_the_families_that_it_began_with(workplace):
+def test_its_scores_never_meet_new_ones(workplace):
+    def files():
+        return {path: path.read_bytes() for path in Path("freqdiff-runs/searches", SEARCH).rglob("*.json")}
+
     shutil.copytree(STORED / "searches", "freqdiff-runs/searches")
-    result = freqdiff.search("mnist-5k", trials=5, settings=TINY)
-    assert not workplace
-    assert (result.verdict, str(result.best)) == ("better", "exp_decay:beta=12.1,dc_gain=2.09,floor=0.05")
-    assert result.model_uri == "models:/mnist-5k-32px-ddpm-12steps-fe6ac1e9@best"
+    before = files()
+    with pytest.raises(InputError, match="scores cannot be compared"):
+        freqdiff.search("mnist-5k", trials=5, settings=TINY, name=SEARCH)
+    assert (workplace, files()) == ([], before)

@@ -15,13 +15,17 @@ from freqdiff import InputError, White, cli
 from freqdiff.noise.families import FAMILIES
 from freqdiff.runtime.pool import Pool
 from freqdiff.tracking.export import export_search
+from freqdiff.tracking.recorder import Recorder
 from freqdiff.tracking.registry import BestIsWhite
 from freqdiff.tracking.store import Store, load_mlflow
 from freqdiff.tracking.ui import free_port
 from freqdiff.training.run import Report
+from freqdiff.tuning.confirmation import Confirmation
+from tests import support
 from tests.servers import mlflow_server, wait_until
 from tests.stand_ins import scored
-from tests.support import TINY
+
+TINY = support.TINY | {"confirm": {}}  # so seeds are added until there is a decision
 
 FID = dict.fromkeys(FAMILIES, 19) | {
     "white": 20,
@@ -61,17 +65,21 @@ def test_best_moves_only_by_beating_the_holder(search, home, trained):
         return [freqdiff.load_operator(uri, result.tracking_uri) for uri in uris]
 
     loser = search("band_pass")
-    assert (loser.verdict, loser.best) == ("worse", White())
+    assert (loser.verdict, loser.best, loser.operator) == ("worse", White(), White())
+    files = [freqdiff.load_operator(loser.as_json()[key]) for key in ("operator_file", "candidate_file")]
+    assert files == [White(), loser.candidate]
     with pytest.warns(BestIsWhite, match="still white noise"):
-        assert holders(loser) == [White(), loser.operator]
+        assert holders(loser) == [White(), loser.candidate]
 
     first = search("power_law")
     assert (first.verdict, holders(first)) == ("better", [first.operator] * 2)
 
     second = search("exp_decay")
     assert [duel.verdict for duel in second.duels] == ["better", "worse"]
-    assert holders(second) == [first.operator, second.operator]
-    assert len({run.seed for run in trained if run.role == "confirm" and run.operator == first.operator}) == 4
+    assert holders(second) == [second.operator, second.candidate]
+    assert second.operator == first.candidate
+    assert f"Train with {first.candidate}: it was confirmed earlier" in second.report.read_text()
+    assert len({run.seed for run in trained if run.role == "confirm" and run.operator == first.operator}) == 8
 
     third = search("two_band")
     assert (third.best, holders(third)) == (third.operator, [third.operator] * 2)
@@ -94,10 +102,10 @@ def test_best_moves_only_by_beating_the_holder(search, home, trained):
 def test_extending_runs_only_what_is_new_and_records_it_once(search, home, trained):
     search("power_law", confirm__seeds=0)
     assert [run.role for run in trained] == ["trial"] * 3
-    search("power_law", search__trials=4)
+    search("power_law", search__trials=4, confirm__seeds=2)
     result = search("power_law", search__trials=4, confirm__seeds=3)
     assert len({run.name for run in trained}) == len(trained) == 4 + 2 * 3
-    assert result.duels[0].error < 0.025
+    assert result.duels[0].errors.false_win < 0.025
     assert search("power_law", confirm__seeds=0).duels == result.duels  # asking for less drops nothing
 
     runs = Store.of(home).connect().search_runs(["1"])
@@ -105,7 +113,45 @@ def test_extending_runs_only_what_is_new_and_records_it_once(search, home, train
     assert pq.read_table(result.report.parent / "trials.parquet")["number"].to_pylist() == [0, 1, 2, 3]
 
 
-def test_controls_are_tuned_and_met(search):
+def test_the_searches_of_a_registered_model_share_its_error_rate(search, monkeypatch):
+    monkeypatch.setitem(FID, "radial", 20)
+    results = [search("radial"), search("band_pass"), search("radial", seed=1), search("radial")]
+    assert [result.duels[0].errors.false_win for result in results] == pytest.approx(
+        [0.025, 0.025 / 2, 0.025 / 6, 0.025]
+    )
+    assert (results[0].verdict, results[0].operator) == ("no_gain", White())
+    assert "Train with white noise" in results[0].report.read_text()
+    assert search("radial", train__steps=13).duels[0].errors.false_win == 0.025
+
+
+def test_a_verdict_reached_while_the_registry_was_away_is_judged_again(search, monkeypatch):
+    search("band_pass")
+    with monkeypatch.context() as away:
+        away.setattr(Recorder, "when_caught_up", lambda recorder, action: None)
+        unregistered = search("power_law")
+    assert (unregistered.best, unregistered.operator) == (None, unregistered.candidate)
+    search("band_pass", seed=1)
+    monkeypatch.setattr("freqdiff.tuning.search.Confirmation", lambda *given, enter: Confirmation(*given))
+    again = search("power_law")  # the registry comes back only once the seeds have been judged
+    assert (again.duels[0].errors.false_win, again.best) == (pytest.approx(0.025 / 6), again.candidate)
+
+
+def test_the_verdict_says_what_limits_it(search, monkeypatch, tmp_path):
+    assert not any("too little" in note for note in search("power_law").notes)
+    monkeypatch.setitem(FID, "white", 2e4)
+    monkeypatch.setitem(FID, "power_law", 1e4)
+    space = tmp_path / "space.yaml"
+    space.write_text("family: power_law\nparameters: {alpha: {low: -2, high: -1}}")
+    result = freqdiff.search("mnist-5k", space=space, trials=2, home=tmp_path, settings=TINY)
+    edge, learnt = result.as_json()["notes"]
+    assert "raise alpha's high from -1" in edge
+    assert "learnt too little" in learnt
+    assert "learnt too little" in result.report.read_text()
+
+
+def test_controls_are_tuned_and_met_only_after_a_win(search, trained):
+    assert len(search("band_pass", confirm__control_trials=2).duels) == 1
+    assert "control" not in {run.role for run in trained}
     result = search("power_law", confirm__control_trials=2)
     assert [(duel.rival_title, duel.verdict) for duel in result.duels] == [
         ("white noise", "better"),
@@ -116,7 +162,7 @@ def test_controls_are_tuned_and_met(search):
 
 def test_auto_names_one_winner_and_kid_can_be_the_objective(search):
     result = search("auto", search__trials=6, eval__objective="kid")
-    assert (result.operator.family, result.verdict, result.duels[0].metric) == ("two_band", "better", "kid")
+    assert (result.candidate.family, result.verdict, result.duels[0].metric) == ("two_band", "better", "kid")
 
 
 def test_changed_settings_or_images_never_mix_into_an_old_search(search, digits, tmp_path):
@@ -135,7 +181,7 @@ def test_changed_settings_or_images_never_mix_into_an_old_search(search, digits,
 def test_compare_shares_the_error_rate_and_leaves_the_registry_alone(home, trained):
     operators = ["power_law:alpha=-1", "white", freqdiff.BandPass(0, 0.5, floor=0.05)]
     result = freqdiff.compare("mnist-5k", operators, seeds=3, home=home, settings=TINY)
-    assert [(duel.verdict, duel.rival.spec, duel.error) for duel in result.duels] == [
+    assert [(duel.verdict, duel.rival.spec, duel.errors.false_win) for duel in result.duels] == [
         ("worse", "white", 0.0125),
         ("better", "white", 0.0125),
     ]
@@ -160,15 +206,15 @@ def test_an_export_can_be_moved_and_repeated(search, home, trained, tmp_path_fac
     shutil.rmtree(home)
     monkeypatch.chdir(moved)
 
-    assert freqdiff.load_operator("operator.json") == result.operator
-    assert len(Path("seeds.csv").read_text().splitlines()) == 1 + 3 * 2
+    assert freqdiff.load_operator("operator.json") == holder.candidate
+    assert len(Path("seeds.csv").read_text().splitlines()) == 1 + 3 * 4
     assert r"power\_law" in Path("table.tex").read_text()
     assert Path("overview.pdf").read_bytes().startswith(b"%PDF")
     assert "torch" in json.loads(Path("versions.json").read_text())
 
     stock = load_mlflow()("sqlite:///mlflow.db")
     runs = stock.search_runs(["1"])
-    assert len(runs) == 2 + 4 + 3 * 2
+    assert len(runs) == 2 + 4 + 3 * 4
     assert all(stock.list_artifacts(run.info.run_id) for run in runs)
     monkeypatch.chdir(elsewhere)
     assert freqdiff.load_operator(result.model_uri, home=moved) == holder.operator
@@ -195,7 +241,7 @@ def test_a_win_that_more_seeds_overturn_gives_best_back(search, monkeypatch):
     winner = search("power_law")
     assert winner.best == winner.operator
     monkeypatch.setitem(FID, "power_law", 60)
-    overturned = search("power_law", confirm__seeds=12)
+    overturned = search("power_law", confirm__seeds=24)
     assert (overturned.verdict, overturned.best) == ("worse", earlier.operator)
 
 

@@ -1,31 +1,33 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
 
-from freqdiff import FreqdiffError
+from freqdiff import FreqdiffError, PowerLaw
 from freqdiff.noise.families import FAMILIES
 from freqdiff.noise.forms import Shipped
+from freqdiff.report.findings import Edge
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.run import Report
 from freqdiff.tuning.proposals import MOST_RUNS_MODELLED, observations
 from freqdiff.tuning.selection import surrogate_means
-from freqdiff.tuning.space import Choice, Space, find_spaces
+from freqdiff.tuning.space import Choice, Range, Space, find_spaces
 from freqdiff.tuning.study import Study
 from tests.support import tiny_settings
 
 
 @pytest.fixture
 def explored(tmp_path):
-    def explored(spaces, fid_of, trials, **changes):
+    def explored(spaces, fid_of, trials, metric="fid", **changes):
         with Ledger.open(tmp_path, {}) as ledger:
-            study = Study(ledger, spaces, tiny_settings(search__trials=trials, **changes))
-            for run in study.runs():
+            study = Study(ledger, spaces, tiny_settings(search__trials=trials, **changes), metric)
+            for run in chain(study.runs(), study.control_runs()):
                 fid = fid_of(run.operator.parameters | {"family": run.operator.family})
                 state = "complete" if fid else "diverged"
-                ledger.put(Report(replace(run, state=state, curves={"fid": [(1, fid)]} if fid else {})))
+                ledger.put(Report(replace(run, state=state, curves={metric: [(1, fid)]} if fid else {})))
         return study
 
     return explored
@@ -39,7 +41,7 @@ def test_white_is_first_and_optuna_closes_in(explored):
     study = explored(find_spaces("power_law", None), bowl, 12)
     trials = study.ledger.of_role("trial")
     assert [run.spec for run in trials].index("white") == 0
-    assert next(run for run in trials if run.spec == study.choices()["candidate"]).score("fid") < 1.02
+    assert next(run for run in trials if run.spec == study.candidate()).score("fid") < 1.02
 
 
 def test_the_search_leaves_a_region_that_diverges(explored):
@@ -54,13 +56,13 @@ def test_auto_tries_every_family_and_favours_the_best(explored):
     counts = Counter(run.group for run in study.ledger.of_role("trial"))
     assert set(counts) == {"baseline", *FAMILIES} - {"white"}
     assert counts.most_common(1)[0][0] == "exp_decay"
-    assert study.choices()["candidate"].startswith("exp_decay")
+    assert study.candidate().startswith("exp_decay")
 
 
 def test_controls_tune_one_knob_each(explored):
     study = explored(find_spaces("power_law", None), bowl, 3, confirm__control_trials=3)
-    choices = study.choices()
-    assert (study.remaining(), len(study.ledger.of_role("control"))) == (0, 6)
+    choices = study.tuned_controls()
+    assert (study.remaining_controls(), len(study.ledger.of_role("control"))) == (0, 6)
     assert choices["tuned gain"].startswith("white:gain=")
     assert choices["tuned dc_gain"].startswith("white:dc_gain=")
 
@@ -68,13 +70,13 @@ def test_controls_tune_one_knob_each(explored):
 def test_choices_repeat_on_new_seeds_once_all_are_tried(explored):
     space = Space("power_law", Shipped("power_law"), {"alpha": Choice(choices=[-1, -0.5])}, {}, {})
     study = explored([space], bowl, 7)
-    assert len({run.seed for run in study.ledger.of_role("trial")}) == 7
-    assert study.choices()["candidate"] == "power_law:alpha=-0.5"
+    assert len({(run.spec, run.seed) for run in study.ledger.of_role("trial")}) == 7
+    assert study.candidate() == "power_law:alpha=-0.5"
 
 
 def test_nothing_to_confirm_is_an_error(explored):
     with pytest.raises(FreqdiffError, match=r"3 diverged.*Lower train.lr"):
-        explored(find_spaces("power_law", None), lambda p: None, 3).choices()
+        explored(find_spaces("power_law", None), lambda p: None, 3).candidate()
 
 
 def test_the_surrogate_picks_better_than_the_lowest_score():
@@ -99,4 +101,25 @@ def test_white_under_another_name_is_no_candidate(explored):
     space = Space("power_law", Shipped("power_law"), {"alpha": Choice(choices=[0, 0.5])}, {}, {})
     study = explored([space], lambda p: 10 + p.get("alpha", 0), 4)
     assert "power_law:alpha=0" in [run.spec for run in study.ledger.runs.values()]
-    assert study.choices()["candidate"] == "power_law:alpha=0.5"
+    assert study.candidate() == "power_law:alpha=0.5"
+
+
+def test_an_optimum_in_a_corner_is_not_tried_twice(explored):
+    study = explored(find_spaces("power_law", None), lambda p: math.exp(p.get("alpha", 0)) * p["dc_gain"], 16)
+    assert len({run.spec for run in study.ledger.of_role("trial")}) == 16
+    candidate = study.ledger.operators()[study.candidate()]
+    assert study.spaces[0].edges(candidate) == [Edge("alpha", "low", -1), Edge("dc_gain", "low", 1)]
+
+
+def test_only_a_bound_that_can_be_widened_is_an_edge():
+    space = Space("power_law", Shipped("power_law"), {"floor": Range(low=0, high=0.5)}, {"alpha": -1}, {})
+    edges = [space.edges(PowerLaw(-1, floor=floor)) for floor in (0, 0.25, 0.49)]
+    assert edges == [[], [], [Edge("floor", "high", 0.5)]]
+
+
+@pytest.mark.parametrize("wild", [100, -100])
+@pytest.mark.parametrize("trial", [2, 6])
+def test_one_wild_score_does_not_spoil_the_choice(explored, wild, trial):
+    factors = iter([wild if number == trial else 1 for number in range(12)])
+    study = explored(find_spaces("power_law", None), lambda p: bowl(p) * next(factors), 12, "score")
+    assert bowl(study.ledger.operators()[study.candidate()].parameters) < 1.05
