@@ -1,15 +1,17 @@
-"""How often searches say `better`, through the real study, selection and confirmation code.
+"""How often searches reach each verdict, through the real study, selection and confirmation code.
 
-    python benchmarks/error_rate.py
+    python -m benchmarks.error_rate
 
 Scores are drawn instead of trained. Trials are spread evenly instead of asked of Optuna, which would take
-hours here and has no part in the error rate.
+hours here and has no part in the error rate. The registry is reduced to its count of tests.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from unittest.mock import patch
 
 import numpy as np
@@ -18,84 +20,98 @@ from freqdiff.metrics.duel import Duel
 from freqdiff.noise.operator import Operator
 from freqdiff.settings.presets import override, preset_settings
 from freqdiff.tracking.ledger import Ledger
+from freqdiff.training.randomness import derive_seed
 from freqdiff.training.run import Report, Run
-from freqdiff.tuning.confirmation import confirm, look_at
+from freqdiff.tuning.confirmation import Confirmation
 from freqdiff.tuning.space import shipped_space
-from freqdiff.tuning.study import CANDIDATE, Study
+from freqdiff.tuning.study import Study
 
 SPACE = shipped_space("power_law")
-MOST_SEEDS = 40
+Truth = Callable[[Operator], float]
 
 
 class Simulation(Ledger):
-    """A search whose ledger stays in memory, and whose log FID is `truth` plus seed noise."""
+    """A search whose ledger stays in memory, and whose log FID is `truth` plus noise.
 
-    def __init__(self, seed: int, preset: str, truth: Callable[[Operator], float], spread: float) -> None:
+    Each run has noise of its own, which is the worst case: sharing a seed cancels none of it.
+    """
+
+    def __init__(
+        self, seed: int, preset: str, truth: Truth, spread: float, tests: dict | None = None
+    ) -> None:
         super().__init__(Path("simulated"), {"seed": seed})
-        self.settings = override(preset_settings(preset), {"confirm.control_trials": 0})
+        self.settings = preset_settings(preset)
         self.truth, self.spread = truth, spread
+        self.tests = {} if tests is None else tests  # those of the registered model
 
     def _write(self, name: str, content: dict) -> None:
         pass
 
     def execute(self, split: str, runs: Iterator[Run], count: int) -> None:
         for run in runs:
-            fid = 20 * math.exp(
-                self.truth(run.operator) + np.random.default_rng(run.seed).normal(0, self.spread)
-            )
+            luck = np.random.default_rng(derive_seed(run.seed, run.spec)).normal(0, self.spread)
+            fid = 20 * math.exp(self.truth(run.operator) + luck)
             self.put(Report(replace(run, state="complete", curves={"fid": [(1, fid)]})))
 
-    def ask(self, more_trials: int = 0, seeds: int = 0) -> Duel:
-        trials = max(len(self.of_role("trial")), self.settings.search.trials) + more_trials
-        study = Study(self, [SPACE], override(self.settings, {"search.trials": trials}))
+    def ask(self, trials: int = 2, seeds: int | None = None) -> Duel:
+        settings = override(self.settings, {"search.trials": trials, "confirm.seeds": seeds})
+        study = Study(self, [SPACE], settings)
         with patch("freqdiff.tuning.proposals.observations", return_value=[]):
             self.execute("validation", study.runs(), study.remaining())
-        look = look_at(self, [study.choices()[CANDIDATE]], max(seeds, self.settings.confirm.seeds))
-        return confirm(self, look, {"white": "white"}, "fid", self.execute)[0]
+        confirmation = Confirmation(self, [study.candidate()], settings.confirm, "fid", self.execute)
+        confirmation.enter = lambda look: self.number_looks(self.tests)
+        return confirmation.decide("white", "white")[0]
 
 
-def once(search: Simulation) -> bool:
-    return search.ask().verdict == "better"
+def gain_of(share: float) -> Truth:
+    """Every operator but white noise gains this much, so the choice of candidate does not matter."""
+    return lambda operator: 0.0 if operator.family == "white" else math.log1p(-share)
 
 
-def as_advised(search: Simulation) -> bool:
-    """Raises the seeds to the number suggested, up to three times."""
+def wins_when_pressed(search: Simulation) -> bool:
+    """Asks once, then with more trials, then twice with more seeds, and stops at a win."""
     duel = search.ask()
-    for _ in range(3):
-        if duel.verdict == "undecided" and duel.seeds < MOST_SEEDS:
-            duel = search.ask(seeds=min(duel.seeds_to_settle or MOST_SEEDS, MOST_SEEDS))
+    for more_seeds in False, True, True:
+        if duel.verdict != "better":
+            duel = search.ask(trials=4, seeds=duel.seeds + 3 if more_seeds else None)
     return duel.verdict == "better"
 
 
-def until_it_wins(search: Simulation) -> bool:
-    """Looks twelve times, adding a seed each time and four trials every third time, and stops at a win."""
-    first = search.settings.confirm.seeds
-    return any(search.ask(4 * (n % 3 == 2), first + n).verdict == "better" for n in range(12))
+def first_false_wins(models: int, searches: int) -> list[int]:
+    """All operators are equal. For each registered model whose `best` moves, the search that moves it."""
+    found = []
+    for model in range(models):
+        tests = {}
+        for number in range(searches):
+            if wins_when_pressed(Simulation(100 * model + number, "quick", gain_of(0), 0.03, tests)):
+                found.append(number + 1)
+                break
+    return found
 
 
-def all_equal(operator: Operator) -> float:
-    return 0.0
+def default_searches(count: int, preset: str, gain: float, spread: float, earlier: int = 0) -> list[Duel]:
+    """Each follows `earlier` tests of its registered model."""
+    return [
+        Simulation(seed, preset, gain_of(gain), spread, {"earlier": earlier}).ask() for seed in range(count)
+    ]
 
 
-def ten_per_cent(operator: Operator) -> float:
-    """A bowl in α: 10 % below white at α = −0.5, level with it at 0 and −1, and worse above 0."""
-    alpha = operator.parameters.get("alpha", 0.0)
-    return math.log(0.9) * (1 - ((alpha + 0.5) / 0.5) ** 2)
-
-
-def rate(user: Callable[[Simulation], bool], count: int, *arguments: object) -> float:
-    return sum(user(Simulation(seed, *arguments)) for seed in range(count)) / count
-
-
-def main() -> None:
-    print("| Truth | Seed spread | User | `quick` | `standard` |\n|---|---|---|---|---|")
-    rows = [(all_equal, 0.05, user, 2000) for user in (once, as_advised, until_it_wins)]
-    rows += [(ten_per_cent, spread, user, 500) for spread in (0.02, 0.05, 0.1) for user in (once, as_advised)]
-    for truth, spread, user, count in rows:
-        rates = [
-            f"{100 * rate(user, count, preset, truth, spread):.1f} %" for preset in ("quick", "standard")
-        ]
-        print(f"| {truth.__name__} | {spread:.0%} | {user.__name__} | {' | '.join(rates)} |", flush=True)
+def main(count: int = 500) -> None:
+    moved = np.array(first_false_wins(count, 20))
+    for searches in 1, 7, 20:
+        print(
+            f"All equal, {searches} pressed searches: best moves in {(moved <= searches).sum() / count:.1%}"
+        )
+    verdicts = "better", "no_gain", "worse", "undecided"
+    print(f"| Preset | Spread | True gain | Search | {' | '.join(verdicts)} | Mean seeds |\n{'|---' * 9}|")
+    for preset, spread in ("quick", 0.03), ("quick", 0.05), ("standard", 0.015):
+        margin = preset_settings(preset).confirm.margin
+        for margins, earlier in (0, 0), (0.5, 0), (1, 0), (2, 0), (2, 6):
+            duels = default_searches(count, preset, margins * margin, spread, earlier)
+            found = Counter(duel.verdict for duel in duels)
+            cells = [preset, f"{spread:.1%}", f"{margins * margin:.1%}", str(earlier + 1)]
+            cells += [f"{found[verdict] / count:.1%}" for verdict in verdicts]
+            print(f"| {' | '.join(cells)} | {fmean(duel.seeds for duel in duels):.1f} |", flush=True)
 
 
 if __name__ == "__main__":

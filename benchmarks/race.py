@@ -91,9 +91,9 @@ def our_search(given, folder):
     return timing, Ledger.read(search)
 
 
-def stock_search(recipe, settings, cores, images, folder):
+def stock_search(recipe, settings, seeds, cores, images, folder):
     job = {"recipe": asdict(recipe), "images": str(images), "storage": str(folder / "tune"), "cores": cores}
-    job |= {"trials": settings.search.trials, "seeds": settings.confirm.seeds}
+    job |= {"trials": settings.search.trials, "seeds": seeds}
     (folder / "job.json").write_text(json.dumps(job))
     # With this file in its home, Ray does not ask the cloud metadata addresses where it is.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -118,7 +118,7 @@ def race_searches(given, data, cores, images):
         white = [run.score("fid") for run in ledger.of_role("confirm") if run.spec == "white"]
         yield OURS, (timing.seconds, np.mean(white))
         for name, recipe in rivals(data).items():
-            yield name, stock_search(recipe, data.settings, cores, images, images.parent)
+            yield name, stock_search(recipe, data.settings, len(white), cores, images, images.parent)
 
     show("A whole search", results())
 
@@ -129,7 +129,7 @@ def show(title, results):
     ours = None
     for side, (seconds, fid) in results:
         ours = ours or seconds
-        print(f"| {side} | {seconds:.1f} | {seconds / ours:.2f}× | {fid:.1f} |", flush=True)
+        print(f"| {side} | {seconds:.1f} | {seconds / ours:.2f}× | {fid:.3g} |", flush=True)
 
 
 RACES = {"trial": race_trials, "search": race_searches}

@@ -36,10 +36,11 @@ from freqdiff.tuning.request import Request
 # Fixed beforehand. The rate is constant, so a checkpoint is also a shorter run's end.
 SHARED = {
     "network": {"widths": [16, 24], "unshuffle": 2},
-    "train": {"batch": 8, "optimizer": "adam", "cooldown": 0, "ema": 0.999},
+    "train": {"batch": 8, "optimizer": "adam", "cooldown": 0, "ema": 0.999, "as_sampled": False},
+    "eval.sampler": "dpm_solver",
     "run.device": "cpu",
 }
-ROUGH = {"eval": {"samples": 200, "steps": 14}}
+ROUGH = {"eval": {"samples": 200, "references": 1000, "input_size": 75, "steps": 14}}
 FULL = {"eval": {"samples": 100, "references": 300, "input_size": 299, "steps": 14}}
 WARMUP_STEPS = 20
 RATES, RATE_STEP, TUNING_STEPS = (2e-3, 5e-3, 1.25e-2), 2.5, 800
@@ -162,8 +163,8 @@ def searched(dataset, rate, folder):
     gain = freqdiff.search(dataset, space=gain_only, trials=GAIN_TRIALS, **options)
     found = {
         "data": shape.findings.protocol.subject,
-        "searched": str(shape.operator),
-        "gain": str(gain.operator),
+        "searched": str(shape.candidate),
+        "gain": str(gain.candidate),
     }
     write_json(path, found := found | {"steps": TRIALS * SEARCH_STEPS})
     return found

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measurements import Way
-from benchmarks.shortcuts import read_fids
+from benchmarks.agreement import pooled_spread, read_log_fids
+from benchmarks.measurements import OPERATORS, QUICK_STEPS
 from freqdiff import PowerLaw, TwoBand
 from freqdiff.noise.forms import Shipped, parse_operator
-from freqdiff.settings.presets import preset_settings
 from freqdiff.tuning.space import Range, Space, shipped_space
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
@@ -51,11 +50,13 @@ class Surface:
 def surfaces(protocol):
     """Those that its data has trials for. Each space knows the spectrum, which suggestions start from."""
     data, images = protocol.subject, (protocol.size, protocol.spectrum().power)
-    if ways := read_fids(RESULTS / "operators.csv").get(data):
-        quick, space = preset_settings("quick"), shipped_space("power_law").on(*images)
-        fids = ways[Way(quick.train.steps, quick.eval.steps, quick.eval.input_px)]
-        logs, points = np.log(list(fids.values())), [space.positions(parse_operator(spec)) for spec in fids]
-        yield Surface(space, np.array(points), logs.mean(1), logs.var(1, ddof=1).mean() ** 0.5, degree=2)
+    measured = read_log_fids(RESULTS / "operators.csv")[data][QUICK_STEPS]
+    if len(measured) == len(OPERATORS):
+        space, seeds = shipped_space("power_law").on(*images), min(map(len, measured.values()))
+        logs = np.array([scores[:seeds] for scores in measured.values()])
+        points = [space.positions(PowerLaw(0) if s == "white" else parse_operator(s)) for s in measured]
+        spread = pooled_spread([measured[spec] for spec in OPERATORS[:3]])
+        yield Surface(space, np.array(points), logs.mean(1), spread, degree=2)
     if (table := RESULTS / f"table1-{data}.csv").exists():
         rows = list(csv.DictReader(table.read_text().splitlines()))
         gamma, fid, error = (
