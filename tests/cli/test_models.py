@@ -36,7 +36,8 @@ def model(folder):
 
 def test_a_model_is_safetensors_and_versioned_json(model):
     assert {path.suffix for path in model.iterdir()} == {".json", ".safetensors", ".png"}
-    assert {json.loads(path.read_text())["version"] for path in model.glob("*.json")} == {2}
+    versions = {path.name: json.loads(path.read_text())["version"] for path in model.glob("*.json")}
+    assert versions == {"model.json": 3, "operator.json": 2}
     assert str(freqdiff.load_operator(model)) == OPERATOR
 
 

@@ -154,7 +154,7 @@ def test_training_as_sampled_forgives_only_what_the_clamp_removes(gaussian, reci
     def loss(pixel, estimate, **changes):
         diffusion, clean = replace(process, **changes).on("cpu"), torch.full((1, 3, *SIZE), pixel)
         at_0, at_1 = (recipe.estimate(lambda x, t, v=v: v + 0 * x, clean, diffusion.level(t)) for v in (0, 1))
-        return diffusion.loss(lambda x, t: (estimate - at_0) / (at_1 - at_0), clean, 0 * clean, t)
+        return diffusion.loss(lambda x, t: (estimate - at_0) / (at_1 - at_0), clean, 0 * clean, t).item()
 
     assert loss(-1.0, -1.5) == loss(1.0, 1.5) == 0
     counted = [loss(-1.0, -0.5), loss(0.75, 1.25), loss(1.0, 1.5, bounded=False)]

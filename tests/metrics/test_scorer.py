@@ -109,11 +109,11 @@ print(sorted(sys.modules.keys() & {{"torchvision", "timm", "torchmetrics"}}))
 
 def test_the_real_floor_is_cached_by_content_and_reference(scorer, samples, extracted):
     expected = scorer.score(samples)
-    assert scorer.real_floor(samples) == expected
-    assert scorer.real_floor(samples.copy()) == expected
+    assert scorer.cached_score(samples) == expected
+    assert scorer.cached_score(samples.copy()) == expected
     assert extracted == [8, 8]
-    assert scorer.real_floor(samples[..., ::-1]) != expected
-    replace(scorer, reference_key="other").real_floor(samples)
+    assert scorer.cached_score(samples[..., ::-1]) != expected
+    replace(scorer, reference_key="other").cached_score(samples)
     assert extracted == [8, 8, 8, 8]
 
 

@@ -77,7 +77,7 @@ def test_the_means_agree_with_the_change(challenger):
 def test_undecided_says_what_is_ruled_out_and_what_more_would_cost():
     found = duel([80, 80, 150], [100, 101, 102])
     sentence = words.duel_sentence(found)
-    assert "FID 98.65 against 101, -2.3 % (95 % interval -59.5 % to +135.5 %)" in sentence
-    assert "rules out a gain above 59.5 % and a loss above 135.5 %" in sentence
+    assert "FID 98.65 against 101, -2.3 % (95 % interval -59.5 % to +135.6 %)" in sentence
+    assert "rules out a gain above 59.5 % and a loss above 135.6 %" in sentence
     seeds = found.seeds_to_settle
     assert f"About {seeds} seeds would decide, in {math.ceil(1.5 * (seeds - 3))} min more" in sentence

@@ -75,7 +75,9 @@ def test_divergence_is_an_ending_and_not_an_error(task):
 
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 def test_training_learns_and_the_average_follows(trainer, optimizer):
-    learner = trainer(White(), train__steps=80, train__batch=8, train__optimizer=optimizer)
+    learner = trainer(
+        White(), train__steps=80, train__batch=8, train__optimizer=optimizer, train__as_sampled=False
+    )
     losses = [float(learner.step()) for _ in range(80)]
     assert losses[0] == pytest.approx(1, abs=0.1)
     assert sum(losses[-10:]) / 10 < 0.35
@@ -122,6 +124,15 @@ def test_the_compiled_gpu_step_follows_the_eager_one_without_a_sync(trainer):
         fast.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_an_epoch_shows_each_image_once_and_the_next_has_another_order(trainer, digits):
+    learner, count = trainer(White(), train__batch=len(digits.train) // 4), len(digits.train)
+    shown = []
+    for learner.steps_done in range(8):
+        shown += learner._choose_images().tolist()
+    assert sorted(shown[:count]) == sorted(shown[count:]) == list(range(count))
+    assert shown[:count] != shown[count:]
 
 
 def test_muon_levels_singular_values_as_five_newton_schulz_steps_do():

@@ -92,7 +92,7 @@ def test_the_surrogate_picks_better_than_the_lowest_score():
 
 def test_a_long_search_models_a_bounded_number_of_trials(explored):
     run = explored(find_spaces("power_law", None), bowl, 2).ledger.runs["trial-001"]
-    runs = [replace(run, number=n, curves={"fid": [(1, 1 + n)]}) for n in range(500)]
+    runs = [replace(run, number=n, spec=str(n), curves={"fid": [(1, 1 + n)]}) for n in range(500)]
     numbers = [run.number for run, _ in observations(runs, "fid")]
     assert (len(numbers), numbers[0], numbers[-1]) == (MOST_RUNS_MODELLED, 0, 499)
 
