@@ -2,7 +2,7 @@
 
     python -m benchmarks.decisions --out FILE.csv --dataset D [--dataset D]... [--seeds 3]
 
-Each search has a new home. They share a new cache, so the first on each set also measures its real images.
+Each search has a new home. From an empty cache, the first on each set also measures its real images.
 Rows that FILE.csv has are not run again.
 """
 
@@ -20,12 +20,12 @@ from benchmarks.timed import run_timed
 COLUMNS = "data", "seed", "verdict", "candidate", "change", "low", "high", "seeds", "seconds", "gigabytes"
 
 
-def search(dataset, seed, cache):
+def search(dataset, seed):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "freqdiff", "search", "--dataset", dataset, "--family", "power_law"]
         command += ["--seed", seed, "--home", Path(folder, "home"), "--local", "--json"]
-        timing = run_timed(command, {"FREQDIFF_CACHE": cache}, echo=True)
-    result = json.loads(timing.lines[-1])
+        timing = run_timed(command, echo=True)
+    result = json.loads(next(line for line in timing.lines if line.startswith('{"operator"')))
     duel = result["duels"][0]
     percents = [round(100 * math.expm1(value), 1) for value in (duel["difference"], *duel["interval"])]
     cost = len(duel["rival"]["scores"]), round(timing.seconds), round(timing.peak_bytes / 1e9, 2)
@@ -38,7 +38,7 @@ def main():
     parser.add_argument("--dataset", action="append", required=True)
     parser.add_argument("--seeds", type=int, default=3)
     given = parser.parse_args()
-    with given.out.open("a+", newline="", buffering=1) as file, tempfile.TemporaryDirectory() as cache:
+    with given.out.open("a+", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
         if not file.tell():
             writer.writerow(COLUMNS)
@@ -46,7 +46,7 @@ def main():
         done = {tuple(row[:2]) for row in csv.reader(file)}
         for seed, dataset in product(map(str, range(given.seeds)), given.dataset):
             if (name := Path(dataset).stem, seed) not in done:
-                writer.writerow([name, seed, *search(dataset, seed, cache)])
+                writer.writerow([name, seed, *search(dataset, seed)])
 
 
 if __name__ == "__main__":

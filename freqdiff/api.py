@@ -38,7 +38,7 @@ def search(
     _refuse_beside_a_cluster("search", options)
     from freqdiff.tuning.search import Search
 
-    return _perform(Search(dataset, family, space, trials, options, objective))
+    return _decide(Search(dataset, family, space, trials, options, objective))
 
 
 def compare(
@@ -53,7 +53,7 @@ def compare(
     from freqdiff.tuning.compare import Compare
 
     several = isinstance(operators, Sequence) and not isinstance(operators, str)
-    return _perform(Compare(dataset, operators if several else [operators], seeds, options))  # type: ignore[list-item]
+    return _decide(Compare(dataset, operators if several else [operators], seeds, options))  # type: ignore[list-item]
 
 
 def train(dataset: Location, operator: AnyOperator, out: Location, **options: Unpack[Options]) -> Evaluation:
@@ -186,3 +186,12 @@ def _perform(job: Any) -> Any:
 
     announce(job.plan())
     return job.run()
+
+
+def _decide(job: Any) -> Any:
+    from freqdiff.progress import console
+    from freqdiff.report.words import verdict_lines
+
+    result = _perform(job)
+    console.print(*verdict_lines(result.findings), f"Report: {result.report}", sep="\n")
+    return result

@@ -54,6 +54,14 @@ class Duel:
         return Difference.of(gaps, self.errors.shared_by(self.looks)) if len(gaps) >= 2 else None
 
     @property
+    def interval(self) -> list[float] | None:
+        return [self.difference.low, self.difference.high] if self.difference else None
+
+    @property
+    def confidence(self) -> float:
+        return self.errors.confidence
+
+    @property
     def verdict(self) -> Verdict:
         if self.difference is None:
             return "worse" if not self.challenger.scores and not self.rival.diverged else "undecided"
@@ -86,8 +94,8 @@ class Duel:
             "metric": self.metric,
             "scale": "log" if self.metric == "fid" else "linear",
             "difference": difference and difference.estimate,
-            "interval": difference and [difference.low, difference.high],
-            "confidence": self.errors.confidence,
+            "interval": self.interval,
+            "confidence": self.confidence,
             "margin": self.margin,
             "verdict": self.verdict,
             "seeds_to_settle": self.seeds_to_settle,

@@ -39,11 +39,13 @@ def table_of(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
 
 def latex_table(findings: Findings) -> str:
     """One row a duel. Needs the booktabs package."""
-    metric = findings.metric.upper()
+    metric, duel = findings.metric.upper(), findings.duels[0]
+    tails = duel.errors.shared_by(duel.looks)
     caption = (
         f"{findings.protocol.subject}, {findings.protocol.budget}. "
         f"Each figure is the {words.mean_name(findings.metric)} over shared seeds, "
-        f"with {words.percent(findings.duels[0].errors.confidence)} paired intervals. "
+        f"with Student's paired intervals that leave {words.percent(tails.false_loss)} below "
+        f"and {words.percent(tails.false_win)} above. "
         f"{words.measured(findings, 'test')}"
     )
     header = ["Operator", metric, "Against", metric, "Seeds", "Change", "Verdict"]

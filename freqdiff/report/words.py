@@ -36,7 +36,7 @@ def duel_sentence(duel: Duel) -> str:
     sentence = f"{duel.verdict}: {duel.challenger.spec} against {rival}, on {duel.seeds} fresh seeds: {means}"
     if gap := duel.difference:
         estimate, low, high = (change(duel.metric, value) for value in (gap.estimate, gap.low, gap.high))
-        sentence += f", {estimate} ({percent(duel.errors.confidence)} interval {low} to {high})"
+        sentence += f", {estimate} ({percent(duel.confidence)} interval {low} to {high})"
     return f"{sentence}. {_outlook(duel)}".strip()
 
 
@@ -46,7 +46,12 @@ def mean_name(metric: str) -> str:
 
 def verdict_lines(findings: Findings) -> list[str]:
     """A search's decision, and then the evidence for it."""
-    return [decision(findings), *evidence(findings)] if findings.trials else evidence(findings)
+    if not findings.trials:
+        return evidence(findings)
+    return [
+        "Train longer before you rely on this. " * findings.learnt_too_little + decision(findings),
+        *evidence(findings),
+    ]
 
 
 def evidence(findings: Findings) -> list[str]:
@@ -71,8 +76,7 @@ def limits(findings: Findings) -> list[str]:
     """What a reader should know before acting on the verdict."""
     lines = [
         f"The candidate's {edge.parameter} is at the edge of the space, so a better operator may lie beyond: "
-        f"{'lower' if edge.bound == 'low' else 'raise'} {edge.parameter}'s {edge.bound} from {edge.value:g} "
-        "in a --space file."
+        f"in a space file, set its {edge.bound} {'below' if edge.bound == 'low' else 'above'} {edge.value:g}."
         for edge in findings.edges
         if findings.verdict != "worse"
     ]
@@ -111,9 +115,9 @@ def _outlook(duel: Duel) -> str:
     if duel.difference is None or not duel.needs_seeds:
         return "Diverged seeds bar a decision."
     gain, loss = (change(duel.metric, end)[1:] for end in (duel.difference.low, duel.difference.high))
-    ruled_out = f"That rules out a gain above {gain} and a loss above {loss}."
+    margin = percent(duel.margin)
+    ruled_out = f"That rules out a gain above {gain} and a loss above {loss}, but not a gain of {margin}."
     if duel.seeds_to_settle is None:
         return f"{ruled_out} No practical number of seeds would decide it: raise confirm.margin."
-    return (
-        f"{ruled_out} About {duel.seeds_to_settle} seeds would decide, in {duel.minutes_to_settle} min more."
-    )
+    advice = f"confirm.seeds={duel.seeds_to_settle} would probably decide"
+    return f"{ruled_out} {advice}, in about {duel.minutes_to_settle} min more."

@@ -23,7 +23,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "as_sampled": True,
         },
         "eval": {"samples": 100, "references": 200, "sampler": "sde_dpm_solver", "steps": 22},
-        "search": {"trials": 6},
+        "search": {"trials": 8},
         "confirm": {"margin": 0.1, "control_trials": 0},
         "run": {"checkpoint_seconds": 15, "evaluations": 1},
     },

@@ -15,6 +15,7 @@ from freqdiff.training.randomness import derive_seed
 from freqdiff.training.run import Run, saved_form
 
 Execute = Callable[[str, Iterator[Run], int], None]  # (split, runs, how many)
+DRIVER_SECONDS_A_RUN = 0.4  # to start and record it, which is most of the cost of a fast objective
 
 
 @dataclass
@@ -91,6 +92,7 @@ class Confirmation:
         look, looks, count = self.look, self.ledger.looks, len(self.challengers)
         assert look
         pairs = [(self._run(challenger, number), self._run(rival, number)) for number in range(seeds)]
+        training = fmean(ours.seconds + theirs.seconds for ours, theirs in pairs) / self.slots
         # Several challengers share the error rate. Several rivals need not: a win must be over each.
         return Duel(
             specs=(challenger, rival),
@@ -101,7 +103,7 @@ class Confirmation:
             errors=ErrorRates.of_test(look.number, looks.index(look) + 1).shared_by(count),
             looks=len(look.stops),
             next_errors=ErrorRates.of_test(looks[-1].number + 1, len(looks) + 1).shared_by(count),
-            seconds_a_seed=fmean(ours.seconds + theirs.seconds for ours, theirs in pairs) / self.slots,
+            seconds_a_seed=training + 2 * DRIVER_SECONDS_A_RUN,
         )
 
     def _run(self, spec: str, number: int) -> Run:

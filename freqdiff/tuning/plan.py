@@ -74,4 +74,4 @@ def _confirmation(request: Request, who: str, ours: bool = True) -> str:
     first, last = confirm.stops[0], confirm.stops[-1]
     seeds = f"{first} fresh seeds" if first == last else f"{first} to {last} fresh seeds, until it is decided"
     split = ", on the test split" if ours else ""
-    return f"{who}{split}: {seeds}\nit shows a gain, or rules out one of {percent(confirm.margin)}"
+    return f"{who}{split}: {seeds}\nit tries to show a gain, or to rule out one of {percent(confirm.margin)}"

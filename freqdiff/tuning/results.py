@@ -73,6 +73,10 @@ class SearchResult(Comparison):
         return self.findings.operators[self.findings.candidate]
 
     @property
+    def candidate_file(self) -> Path:
+        return self.report.with_name(CANDIDATE_FILE)
+
+    @property
     def best(self) -> Operator | None:
         """What `model_uri` loads, or None if the tracking server could not be reached."""
         return self.operator if self.findings.best else None
@@ -90,7 +94,7 @@ class SearchResult(Comparison):
             "operator": str(self.operator),
             "operator_file": str(self.operator_file),
             "candidate": str(self.candidate),
-            "candidate_file": str(self.report.with_name(CANDIDATE_FILE)),
+            "candidate_file": str(self.candidate_file),
             "verdict": self.verdict,
             "best": self.best and str(self.best),
             "model_uri": self.model_uri,

@@ -74,7 +74,7 @@ def test_a_dry_run_states_the_plan_and_does_nothing(capsys, tmp_path):
     )
     plan = json.loads(capsys.readouterr().out)["plan"]
     assert "huggan/wikiart" in plan["downloads"]
-    assert "rules out one of 3 %" in plan["confirm"]
+    assert "rule out one of 3 %" in plan["confirm"]
     assert not list(tmp_path.iterdir())
 
 

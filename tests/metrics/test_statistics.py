@@ -80,4 +80,6 @@ def test_undecided_says_what_is_ruled_out_and_what_more_would_cost():
     assert "FID 98.65 against 101, -2.3 % (95 % interval -59.5 % to +135.6 %)" in sentence
     assert "rules out a gain above 59.5 % and a loss above 135.6 %" in sentence
     seeds = found.seeds_to_settle
-    assert f"About {seeds} seeds would decide, in {math.ceil(1.5 * (seeds - 3))} min more" in sentence
+    assert (
+        f"seeds={seeds} would probably decide, in about {math.ceil(1.5 * (seeds - 3))} min more" in sentence
+    )

@@ -29,13 +29,16 @@ def bowl(operator, seed):
     return (alpha + 0.6) ** 2 - 0.1 + np.random.default_rng(seed).normal(0, 0.01) * (2 + alpha)
 
 
-def test_a_known_optimum_is_found_confirmed_registered_and_resumed(workplace):
+def test_a_known_optimum_is_found_confirmed_registered_and_resumed(workplace, capsys):
     def search():
         return freqdiff.search(objective=bowl, family="power_law", trials=9, settings={"data.size": 24})
 
     result = search()
     assert result.operator.alpha == pytest.approx(-0.6, abs=0.15)
     assert result.verdict == "better"
+    assert f"Train with {result.operator}: it beats white noise." in capsys.readouterr().err
+    assert freqdiff.load_operator(result.candidate_file) == result.operator
+    assert result.duels[0].interval[1] < 0
     registered = freqdiff.load_operator(result.model_uri)
     assert (registered, registered.size) == (result.operator, (24, 24))
     assert "your objective bowl" in result.report.read_text()
