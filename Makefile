@@ -1,12 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+DEMO := demo-output
 
 .PHONY: demo test test-cluster lint format
 
 demo: $(INSTALLED)
 	$(BIN)/python jobs/search.py --dataset mnist-5k --family power_law
-	@echo "Run 'source .venv/bin/activate' first to type those as they stand."
+	test -e $(DEMO)/operator.json || $(BIN)/freqdiff export --out $(DEMO)
+	test -e $(DEMO)/model/model.json || $(BIN)/freqdiff train --dataset mnist-5k \
+		--operator $(DEMO)/operator.json --set train.steps=3200 --out $(DEMO)/model
+	@echo "The decision is in $(DEMO)/report.html, and its model's digits in $(DEMO)/model/samples.png."
+	@echo "Run 'source .venv/bin/activate' first to type the commands above as they stand."
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
