@@ -144,7 +144,8 @@ def test_the_verdict_says_what_limits_it(search, monkeypatch, tmp_path):
     space.write_text("family: power_law\nparameters: {alpha: {low: -2, high: -1}}")
     result = freqdiff.search("mnist-5k", space=space, trials=2, home=tmp_path, settings=TINY)
     edge, learnt = result.as_json()["notes"]
-    assert "raise alpha's high from -1" in edge
+    assert "set its high above -1" in edge
+    assert "Train longer before you rely on this." in result.report.read_text()
     assert "learnt too little" in learnt
     assert "learnt too little" in result.report.read_text()
 
