@@ -13,9 +13,10 @@ Noise = Callable[[], Tensor]
 
 
 def ddpm(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
-    """Ancestral sampling at any stride."""
+    """Ancestral sampling at any stride. Eq. 2 adds white noise; the posterior's is shaped like the rest."""
     for i in range(len(levels) - 1):
-        x = _ancestral_step(denoise(x, i), x, levels[i], levels[i + 1], noise)
+        kept = (levels[i + 1] / levels[i]) ** 2
+        x = _towards(denoise(x, i), x, kept) + levels[i + 1] * (1 - kept).sqrt() * noise()
     return denoise(x, len(levels) - 1)
 
 
@@ -49,12 +50,6 @@ def _extrapolating(denoise: Denoise, levels: Tensor) -> Denoise:
         return latest + step_sizes[i] / (2 * step_sizes[i - 1]) * (latest - previous)
 
     return extrapolate
-
-
-def _ancestral_step(clean: Tensor, x: Tensor, level: Tensor, lower: Tensor, noise: Noise) -> Tensor:
-    """Eq. 2 adds white noise. The posterior's noise is shaped like the rest."""
-    kept = (lower / level) ** 2
-    return _towards(clean, x, kept) + lower * (1 - kept).sqrt() * noise()
 
 
 def _towards(clean: Tensor, x: Tensor, kept: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from freqdiff.metrics.duel import Duel
+from freqdiff.metrics.duel import Duel, Side
 from freqdiff.metrics.statistics import Verdict
 from freqdiff.noise.operator import Operator
 from freqdiff.training.protocol import AnyProtocol
@@ -68,9 +68,12 @@ class Findings:
         return holder.rival.spec if holder and holder.verdict != "better" else self.candidate
 
     @property
+    def sides(self) -> list[Side]:
+        return [side for duel in self.duels for side in (duel.challenger, duel.rival)]
+
+    @property
     def best_mean(self) -> float | None:
-        sides = [side for duel in self.duels for side in (duel.challenger, duel.rival)]
-        return min((side.mean for side in sides if side.mean is not None), default=None)
+        return min((side.mean for side in self.sides if side.mean is not None), default=None)
 
     @property
     def learnt_too_little(self) -> bool:
@@ -81,11 +84,7 @@ class Findings:
     @property
     def compared(self) -> dict[str, Operator]:
         """The operators worth showing."""
-        specs = (
-            [self.candidate, WHITE]
-            if self.trials
-            else [s.spec for d in self.duels for s in (d.challenger, d.rival)]
-        )
+        specs = [self.candidate, WHITE] if self.trials else [side.spec for side in self.sides]
         return {spec: self.operators[spec] for spec in specs}
 
     def duel_with(self, rival: str) -> Duel | None:

@@ -178,8 +178,7 @@ def _registered_model(mirror: Mirror) -> Any:
 
 
 def _test_mean(findings: Findings, spec: str) -> float | None:
-    sides = [side for duel in findings.duels for side in (duel.challenger, duel.rival)]
-    return next((side.mean for side in sides if side.spec == spec), None)
+    return next((side.mean for side in findings.sides if side.spec == spec), None)
 
 
 def _text(findings: Findings, lines: list[str]) -> str:

@@ -56,9 +56,9 @@ class Search:
     def run(self) -> SearchResult:
         request = self.request
         prepared = PreparedObjective(request, self.objective) if self.objective else request.prepare()
-        protocol, spaces = prepared.protocol, self._spaces_for(prepared.protocol)
+        protocol = prepared.protocol
+        self.spaces = spaces = self._spaces_for(protocol)
         label = AUTO if self.auto else slug("-".join(space.family for space in spaces))
-        self.spaces = spaces
         with Session.open(request, prepared, label, space=_question(spaces)) as session:
             study = Study(session.ledger, spaces, request.settings, protocol.metric)
             if count := study.remaining():
