@@ -20,6 +20,7 @@ import torch
 from benchmarks.rivals import ALPHA, OURS, stock_recipe
 from benchmarks.stock.trial import Judge, run_trial
 from benchmarks.timed import run_timed
+from freqdiff.processes import keep_freed_memory
 from freqdiff.settings.presets import parse_assignments
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.checkpoints import Checkpoints
@@ -52,6 +53,7 @@ def our_trial(given, seed):
 
 def stock_trial(recipe, images, seed):
     torch.set_num_threads(1)
+    keep_freed_memory()
     with np.load(images) as data:
         train, judge = torch.tensor(data["train"]), Judge(recipe, torch.tensor(data["validation"]))
     start = time.perf_counter()

@@ -26,6 +26,7 @@ from freqdiff.data.treatment import to_pixels
 from freqdiff.errors import Diverged
 from freqdiff.files import digest, write_json
 from freqdiff.noise.forms import parse_operator
+from freqdiff.processes import keep_freed_memory
 from freqdiff.runtime.placement import this_machine
 from freqdiff.settings.presets import override
 from freqdiff.training.building import new_process
@@ -84,6 +85,7 @@ def train(training, folder):
     if (path := training.path(folder)).exists():
         return json.loads(path.read_text())
     torch.set_num_threads(1)
+    keep_freed_memory()
     data = prepared(training.dataset, training.final)
     changes = {"recipe": "ddpm" if training.recipe == "edm" else training.recipe}
     settings = override(data.settings, changes | schedule(training.checkpoints[-1], training.rate))

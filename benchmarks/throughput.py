@@ -11,6 +11,7 @@ from benchmarks.rivals import ALPHA, OURS, stock_recipe
 from benchmarks.stock.trial import PowerLawNoise, Training
 from freqdiff import PowerLaw
 from freqdiff.data.spectrum import Spectrum
+from freqdiff.processes import keep_freed_memory
 from freqdiff.training.building import new_process
 from freqdiff.training.trainer import Trainer
 
@@ -31,6 +32,7 @@ def seconds_of(work, device):
 def contend(settings, recipe, size, device, pipe):
     """Say when ready. Then, when told for how long, train and answer with images a second."""
     torch.set_num_threads(1)
+    keep_freed_memory()
     shape = BATCHES_AN_EPOCH * settings.train.batch, 3, size, size
     images = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
     if recipe:

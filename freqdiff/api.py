@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.processes import as_a_guest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from freqdiff.tuning.results import Comparison, Evaluation, SearchResult
 
 
+@as_a_guest()
 def search(
     dataset: Location | None = None,
     family: str | None = None,
@@ -41,6 +43,7 @@ def search(
     return _decide(Search(dataset, family, space, trials, options, objective))
 
 
+@as_a_guest()
 def compare(
     dataset: Location,
     operators: Sequence[AnyOperator],
@@ -56,6 +59,7 @@ def compare(
     return _decide(Compare(dataset, operators if several else [operators], seeds, options))  # type: ignore[list-item]
 
 
+@as_a_guest()
 def train(dataset: Location, operator: AnyOperator, out: Location, **options: Unpack[Options]) -> Evaluation:
     """Train one model into the folder `out`, and score it on the validation split."""
     _refuse_beside_a_cluster("train", options)
@@ -64,6 +68,7 @@ def train(dataset: Location, operator: AnyOperator, out: Location, **options: Un
     return _perform(Train(dataset, operator, out, options))
 
 
+@as_a_guest()
 def evaluate(target: Location, dataset: Location, **options: Unpack[Options]) -> Evaluation:
     """Score a saved model, or any images, on the test split."""
     from freqdiff.remote.connection import refuse_download_beside_a_cluster
@@ -74,6 +79,7 @@ def evaluate(target: Location, dataset: Location, **options: Unpack[Options]) ->
     return _perform(job)
 
 
+@as_a_guest()
 def inspect(
     dataset: Location,
     operator: AnyOperator | None = None,
@@ -90,6 +96,7 @@ def inspect(
     return job.run()
 
 
+@as_a_guest()
 def reproduce(
     experiment: str,
     dataset: Location | None = None,
@@ -108,6 +115,7 @@ def reproduce(
     return _perform(Reproduce(experiment, dataset, seeds, corruptions, unscaled, out, options))
 
 
+@as_a_guest()
 def sample(model: Location, n: int, *, seed: int = 0, settings: Mapping[str, Any] | None = None) -> Tensor:
     """`n` (C, H, W) images from a saved model: uint8 pictures, or values in their original units."""
     import torch
@@ -117,6 +125,7 @@ def sample(model: Location, n: int, *, seed: int = 0, settings: Mapping[str, Any
     return torch.cat(list(sampling.sample(model, n, seed, settings)))
 
 
+@as_a_guest()
 def export_pipeline(model: Location, out: Location) -> None:
     """Write a saved model as a diffusers folder that samples with the right noise."""
     from freqdiff.tuning.sampling import save_pipeline

@@ -12,6 +12,8 @@ from typing import Any
 
 from freqdiff.errors import InputError
 
+DRAFT = ".freqdiff-draft-"
+
 
 def cache_dir() -> Path:
     """Prepared images and reference features. Anything here can be deleted and is made again."""
@@ -43,27 +45,35 @@ def folder_atomically(folder: Path) -> Iterator[Path]:
     """Yield a path to build at. It becomes `folder`, which may be there but empty, if the block succeeds."""
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+    # A mount point cannot be replaced, and replacing the current folder would strand the user's shell.
+    stays = folder.is_dir() and (folder.is_mount() or folder == Path.cwd() or not is_writable(folder.parent))
+    with tempfile.TemporaryDirectory(prefix=DRAFT, dir=folder if stays else folder.parent) as scratch:
         yield (draft := Path(scratch, "draft"))
-        draft.replace(folder)
+        if stays:
+            for path in list(draft.iterdir()):
+                path.rename(folder / path.name)
+        else:
+            draft.replace(folder)
 
 
 def require_empty(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    """Find out now, and not after hours of work, whether `folder` can take a command's output."""
+    if folder.exists() and not (folder.is_dir() and all(p.name.startswith(DRAFT) for p in folder.iterdir())):
         raise InputError(
             f"{folder} is not an empty folder, and nothing is overwritten: choose another --out."
         )
+    require_writable(folder, "--out")
 
 
-def require_writable_beside(folder: Path) -> None:
-    """Find out now, and not after hours of work, whether `folder` can be made."""
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder.parent).close()
-    except OSError as error:
-        raise InputError(
-            f"cannot write in {folder.parent} ({error.strerror}): choose another --out."
-        ) from None
+def require_writable(folder: Path, option: str) -> None:
+    if not is_writable(folder):
+        raise InputError(f"cannot write in {folder}: choose another {option}.")
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether it is, or could be made as, a folder that takes files. Asking makes nothing."""
+    nearest = next(path for path in [folder, *folder.absolute().parents] if os.path.lexists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
 def stamp(kind: str, version: int, content: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,25 +86,25 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
         scratch.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def read_stamped(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """The content of a JSON file that `stamp` marked, refusing other formats and later versions.
-
-    A new version has only added keys so far, so the readers need not tell the versions apart.
-    """
+def read_json(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
-    return unstamped(content, str(path), kind, version)
+
+
+def read_stamped(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """The content of a JSON file that `stamp` marked, refusing other formats and later versions."""
+    return unstamped(read_json(path), str(path), kind, version)
 
 
 def unstamped(content: Any, path: str, kind: str, version: int) -> dict[str, Any]:
-    if not isinstance(content, dict) or content.pop("format", None) != f"freqdiff-{kind}":
+    if not isinstance(content, dict) or content.get("format") != f"freqdiff-{kind}":
         raise InputError(f'{path} is not a freqdiff {kind}: it lacks "format": "freqdiff-{kind}".')
-    if (found := content.pop("version", None)) not in range(1, version + 1):
+    if (found := content.get("version")) not in range(1, version + 1):
         raise InputError(
             f"{path} has format version {found!r}; this release reads up to {version}. Upgrade freqdiff."
         )
-    return content
+    return {key: value for key, value in content.items() if key not in ("format", "version")}

@@ -73,6 +73,6 @@ def _run(source: UserFunction) -> dict[str, Any]:
         # Compiled here and not imported: a quick edit can leave Python's cached bytecode in force.
         with patch.object(sys, "path", [str(source.path.parent), *sys.path]):
             exec(compile(source.code, str(source.path), "exec"), vars(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise source.failure(error) from error
     return vars(module)

@@ -10,15 +10,17 @@ from freqdiff.data.dataset import prepare
 from freqdiff.data.settings import DataSettings
 from freqdiff.data.sources import find_source
 from freqdiff.metrics.weights import find_weights
-from freqdiff.processes import collect_garbage_rarely
+from freqdiff.processes import collect_garbage_rarely, keep_freed_memory
 from freqdiff.runtime.pool import Pool, run_here
-from freqdiff.tracking.store import Store
+from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, Store
 from tests.shell import Shell
 from tests.support import TINY
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 collect_garbage_rarely()
+keep_freed_memory()
+os.environ.update(NO_OUTSIDE_REQUESTS)  # for the tests that use MLflow's own client
 
 
 def pytest_collection_modifyitems(items):

@@ -60,3 +60,9 @@ def as_json(*arguments):
 def example(page, language, number):
     """A code block of the manual."""
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)[number]
+
+
+def refusal(capsys, *arguments):
+    """The error with which a command refuses its input."""
+    assert cli.run(list(map(str, arguments))) == 2
+    return capsys.readouterr().err.splitlines()[-1]

@@ -12,14 +12,15 @@ import typer
 
 from freqdiff.cli.commands import app
 from freqdiff.errors import FreqdiffError, InputError
-from freqdiff.processes import collect_garbage_rarely
+from freqdiff.processes import collect_garbage_rarely, keep_freed_memory
 from freqdiff.progress import console
 
-FAILED, BAD_INPUT = 1, 2
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     collect_garbage_rarely()
+    keep_freed_memory()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, _interrupt)
     warnings.showwarning = lambda message, *_, **__: console.print(f"note: {message}")
@@ -31,8 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def run(arguments: Sequence[str]) -> int:
     try:
-        # Typer turns a KeyboardInterrupt into status 130.
-        return app(arguments, prog_name="freqdiff", standalone_mode=False) or 0
+        status = app(arguments, prog_name="freqdiff", standalone_mode=False) or 0
     except typer.TyperException as error:
         return _fail(f"{error.format_message()} See --help.", BAD_INPUT)
     except FreqdiffError as error:
@@ -42,6 +42,9 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(
             f"the disk is full ({error}): free some space and run this again." if full else str(error), FAILED
         )
+    if status == INTERRUPTED:  # Typer turns a KeyboardInterrupt into this
+        console.print("Interrupted. The same command can be run again.")
+    return status
 
 
 def _fail(message: str, status: int) -> int:

@@ -272,7 +272,9 @@ def _perform(context: Context, job: Any, summarise: Callable[[Any, dict[str, Any
 
     announce(plan := job.plan())
     if context.params["dry_run"]:
-        report(context.params, "That was a dry run: nothing was done.", {"plan": plan})
+        with redirect_stdout(sys.stderr):
+            unchecked = job.dry_run()
+        report(context.params, summary.of_dry_run(unchecked), {"plan": plan, "unchecked": unchecked})
         return
     with redirect_stdout(sys.stderr):
         result = job.run()

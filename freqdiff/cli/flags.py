@@ -60,7 +60,9 @@ Cluster = Annotated[
     Path | None, Option(metavar="FILE", help="Use this file's cluster. Default: cluster.yaml's, if it is up.")
 ]
 Relay = Annotated[bool, Option("--relay", hidden=True)]  # on a head, for a command typed on another machine
-DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and stop.")]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Print the plan, make every check that needs no download, and stop.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout, and all else on stderr.")]
 
 

@@ -48,6 +48,14 @@ def report(flags: Flags, text: str, content: dict[str, Any]) -> None:
         print(text)
 
 
+def of_dry_run(unchecked: Sequence[str]) -> str:
+    left = [
+        "Left to check, which takes a download or the run itself:",
+        *(f"  {check}" for check in unchecked),
+    ]
+    return "\n".join(["That was a dry run, and it found no fault.", *(left if unchecked else [])])
+
+
 def of_search(result: SearchResult, flags: Flags) -> str:
     from freqdiff.report import words
 
@@ -134,7 +142,7 @@ def of_inspection(result: Inspection, flags: Flags) -> str:
 
 def of_pipeline(out: Path) -> str:
     load = f"diffusers.DiffusionPipeline.from_pretrained({str(out)!r}, trust_remote_code=True)"
-    return f"Wrote {out}. DDPMPipeline would sample it with white noise, so load it as\n  {load}"
+    return f"Wrote {out}. Load it with\n  {load}"
 
 
 def of_reproduction(result: Reproduction, flags: Flags) -> str:

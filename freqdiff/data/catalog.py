@@ -20,6 +20,7 @@ class NamedSet:
     shards: Mapping[str, int] = field(default_factory=dict)
     url: str = ""
     md5: str = ""
+    channels: int | None = None
     pad_digits: bool = False
     copies: tuple[str, ...] = ()
     """What torchvision or the publisher calls a local copy, in lower case."""
@@ -35,6 +36,7 @@ NAMED_SETS = {
         licence="MIT licence on the hub",
         size_bytes=18_000_000,
         hub="ylecun/mnist/mnist",
+        channels=1,
         shards={"train": 1, "test": 1},
         pad_digits=True,
     ),
@@ -44,6 +46,7 @@ NAMED_SETS = {
         licence="MIT licence",
         size_bytes=36_000_000,
         hub="zalando-datasets/fashion_mnist/fashion_mnist",
+        channels=1,
         shards={"train": 1, "test": 1},
         pad_digits=True,
         copies=("fashionmnist", "fashion_mnist"),
@@ -54,6 +57,7 @@ NAMED_SETS = {
         licence="no licence stated; cite Krizhevsky, 2009",
         size_bytes=144_000_000,
         hub="uoft-cs/cifar10/plain_text",
+        channels=3,
         shards={"train": 1, "test": 1},
         copies=("cifar-10", "cifar-10-batches-py", "cifar-10-python.tar.gz"),
     ),
@@ -72,6 +76,7 @@ NAMED_SETS = {
         licence="non-commercial research only; the works keep their copyright",
         size_bytes=34 * 10**9,
         hub="huggan/wikiart/data",
+        channels=3,
         shards={"train": 72},
         copies=("wikiart.zip",),
     ),
@@ -81,6 +86,7 @@ NAMED_SETS = {
         licence="non-commercial research only",
         size_bytes=12 * 10**9,
         hub="flwrlabs/celeba/img_align+identity+attr",
+        channels=3,
         shards={"train": 19, "validation": 3, "test": 3},
         copies=("img_align_celeba", "img_align_celeba.zip"),
     ),

@@ -1,6 +1,7 @@
 """What a repository on the Hugging Face hub holds, and where its files are."""
 
 import os
+from functools import partial
 from typing import Any
 
 from huggingface_hub import HfApi, constants, hf_hub_url
@@ -12,12 +13,14 @@ from freqdiff.data.entries import kind_of
 from freqdiff.data.listing import DownloadFailed, Listing, RemoteFile
 from freqdiff.data.splits import check_one_set
 from freqdiff.errors import InputError
+from freqdiff.processes import patched
 
 # Otherwise requests carry the torch version and a guess at the calling program. The environment variable of
 # the same name comes too late once anything has imported the library.
-constants.HF_HUB_DISABLE_TELEMETRY = True
+without_telemetry = partial(patched, constants, "HF_HUB_DISABLE_TELEMETRY", True)
 
 
+@without_telemetry()
 def list_repository(address: str) -> Listing:
     """The image files under `owner/name[/folder]`, pinned to the current revision."""
     repository, folder = _parts(address)
@@ -35,6 +38,7 @@ def list_repository(address: str) -> Listing:
     return Listing(sorted(tables or files), info.sha, _licence(card), _rows(card) if tables else 0)
 
 
+@without_telemetry()
 def request_for(address: str, revision: str, name: str) -> tuple[str, dict[str, str]]:
     """The URL of a file, and headers with the user's token."""
     if constants.HF_HUB_OFFLINE:

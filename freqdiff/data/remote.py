@@ -42,6 +42,10 @@ class Remote:
         )
         return [self._described(needed, total, self.named.size_bytes * needed // total, self.named.licence)]
 
+    @property
+    def on_disk(self) -> bool:
+        return bool(self._known_listing()) and not self.downloads()
+
     def files(self) -> tuple[list[File], list[str]]:
         """The files that the limit needs, downloading those that are missing, and notes on the choice."""
         with self._explaining_failure():

@@ -31,6 +31,11 @@ class Source:
         """What would still have to be downloaded. It makes no request."""
         return self.origin.downloads() if isinstance(self.origin, Remote) else []
 
+    @property
+    def on_disk(self) -> bool:
+        """Whether it can be read with no request."""
+        return not isinstance(self.origin, Remote) or self.origin.on_disk
+
     def fetch(self, to: Path) -> None:
         """Gather the files under `to`, which can then be the `data_dir` of a machine with no network.
 

@@ -1,10 +1,12 @@
 """The mean and power spectrum of a set of images: the Gaussian that samplers start from."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -68,7 +70,9 @@ class Spectrum:
         path = (
             cache_dir() / "spectra" / f"{digest(dataset.fingerprint, bands.corrupt, bands.omit)}.safetensors"
         )
-        if not path.exists():
-            with atomically(path) as scratch:
-                save_file(vars(cls.measure(dataset.train[:IMAGES_MEASURED], bands)), scratch)
-        return cls(**load_file(path))
+        with suppress(OSError, SafetensorError):  # it is missing or damaged
+            return cls(**load_file(path))
+        spectrum = cls.measure(dataset.train[:IMAGES_MEASURED], bands)
+        with atomically(path) as scratch:
+            save_file(vars(spectrum), scratch)
+        return spectrum

@@ -1,6 +1,5 @@
 """Shaping many images in parallel into a scratch file."""
 
-import os
 import tempfile
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -12,6 +11,7 @@ from typing import IO
 
 import numpy as np
 
+from freqdiff.allowance import usable_cores
 from freqdiff.data.contents import Contents
 from freqdiff.data.entries import File
 from freqdiff.data.layout import Hints
@@ -25,7 +25,7 @@ from freqdiff.errors import InputError
 from freqdiff.progress import progress_bar
 
 # Threads, not processes: the decoders release the GIL, and a caller's script needs no `__main__` guard.
-_WORKERS = min(os.cpu_count() or 1, 16)
+_MOST_WORKERS = 16
 _BATCH_IMAGES = 64
 _BATCH_BYTES = 4 * 2**20
 _BYTES_IN_FLIGHT = 256 * 2**20
@@ -93,11 +93,11 @@ def _in_parallel(
 ) -> Generator[Outcome, None, None]:
     """Shape images in order, reading only a little ahead of the workers."""
     pending: deque[tuple[Future[list[Outcome]], int]] = deque()
-    pool = ThreadPoolExecutor(_WORKERS)
+    pool = ThreadPoolExecutor(workers := min(usable_cores(physical=False), _MOST_WORKERS))
     try:
         for batch, size in _batches(images, shaping):
             pending.append((pool.submit(_shape_all, batch, shaping, hints), size))
-            while len(pending) > 2 * _WORKERS or sum(size for _, size in pending) > _BYTES_IN_FLIGHT:
+            while len(pending) > 2 * workers or sum(size for _, size in pending) > _BYTES_IN_FLIGHT:
                 yield from pending.popleft()[0].result()
         while pending:
             yield from pending.popleft()[0].result()

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.data.treatment import to_pixels
-from freqdiff.diffusion.configs import schedule_of
-from freqdiff.diffusion.process import Process
+from freqdiff.diffusion.configs import RECIPE_KEY, clip_of, prediction_of, schedule_of
+from freqdiff.diffusion.process import Clip, Process
 from freqdiff.diffusion.recipes import PREDICTING
 from freqdiff.diffusion.samplers import SAMPLERS
 from freqdiff.errors import Diverged, InputError, unknown
@@ -34,18 +34,21 @@ def sample_unet(
     uint8, the network is taken to work on [−1, 1] and samples are uint8. If they are floats, they are what
     the network trained on, and samples are floats like them.
     """
-    schedule = schedule_of(scheduler)
+    if getattr(unet, "config", {}).get(RECIPE_KEY) == "spectral":
+        raise InputError(
+            "this network was trained under the spectral recipe: sample it through its pipeline."
+        )
+    schedule, clip = schedule_of(scheduler), clip_of(scheduler)
     if sampler not in SAMPLERS:
         raise unknown("sampler", sampler, SAMPLERS)
     if not 2 <= steps <= len(schedule.alpha_bar):
         raise InputError(f"steps should be from 2 to {len(schedule.alpha_bar)}, not {steps}.")
-    spectrum, recipe = Spectrum.of_users(images), PREDICTING[scheduler.config.prediction_type]
+    spectrum, recipe = Spectrum.of_users(images), PREDICTING[prediction_of(scheduler)]
     operator = operator.fixed_at((images.shape[2], images.shape[3]), spectrum.power)
     pictures = images.dtype in (torch.uint8, np.uint8)
-    bounded = pictures or bool(
-        -1 <= images.min() <= images.max() <= 1 and scheduler.config.get("clip_sample")
-    )
-    process = Process(operator, spectrum, schedule, recipe, bounded=bounded)
+    clips = scheduler.config.get("clip_sample") or scheduler.config.get("thresholding")
+    bounded = pictures or bool(clips and -1 <= images.min() <= images.max() <= 1)
+    process = Process(operator, spectrum, schedule, recipe, bounded=bounded, clip=clip or Clip())
     white = torch.randn(n, *images.shape[1:], generator=generator, device=unet.device)
     was_training = unet.training
     try:

@@ -22,6 +22,20 @@ CLEAN_SNR = 12  # of the weakest frequency, where sampling ends
 
 
 @dataclass(frozen=True)
+class Clip:
+    """How a sampler keeps x̂_0 in range: a clamp, or Imagen's dynamic thresholding at a `quantile`."""
+
+    limit: float = 1.0
+    quantile: float | None = None
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if self.quantile is None:
+            return images.clamp(-self.limit, self.limit)
+        scale = images.abs().flatten(1).quantile(self.quantile, 1).clamp(1, self.limit).view(-1, 1, 1, 1)
+        return images.clamp(-scale, scale) / scale
+
+
+@dataclass(frozen=True)
 class Process:
     """A forward process. Loss and sampler take the same one, so they cannot disagree about the noise."""
 
@@ -32,6 +46,7 @@ class Process:
     omitted: Sequence[Band] = ()
     bounded: bool = True  # whether the images lie in [−1, 1], once any omitted band is back
     trains_as_sampled: bool = False  # on the sampler's noise range only, and through its clamp
+    clip: Clip = field(default_factory=Clip)  # used if it is `bounded`
 
     def kept(self) -> Tensor | None:
         return kept_frequencies(self.omitted, *self.spectrum.mean.shape[-2:])
@@ -78,10 +93,9 @@ class Diffusion:
             return values.to(device, dtype).contiguous()
 
         spectrum, kept = process.spectrum, process.kept()
-        self.recipe, self.bounded = process.recipe, process.bounded
-        self.forgives_overshoot = (
-            process.trains_as_sampled and self.bounded and kept is None and self.recipe.pixelwise
-        )
+        self.recipe, self.bounded, self.clip = process.recipe, process.bounded, process.clip
+        clamps = self.bounded and self.clip == Clip() and kept is None
+        self.forgives_overshoot = process.trains_as_sampled and clamps and self.recipe.pixelwise
         self.data = Spectrum(*map(resident, (spectrum.mean, spectrum.axes, half_plane(spectrum.power))))
         self.sigma = resident(process.schedule.sigma)
         self.amplitudes = process.amplitudes().map(lambda w: resident(half_plane(w)))
@@ -129,7 +143,7 @@ class Diffusion:
             if not self.bounded:
                 return waves(clean)
             # An image without a band is out of range: it is the whole image that is clamped.
-            whole = clean.clamp(-1, 1) if self.kept is None else into_range(clean, self.kept, whole)
+            whole = self.clip(clean) if self.kept is None else into_range(clean, self.kept, whole)
             return waves(whole + 0 * clean)  # an overflow must show as divergence, not hide behind the clamp
 
         def noise() -> Tensor:

@@ -35,7 +35,7 @@ class Arm:
 class Results:
     protocol: "Protocol"
     runs: Sequence[Run]
-    grids: Mapping[str, Path]  # by the run's name
+    grids: Mapping[str, Path | None]  # by the run's name
 
     def of(self, arm: Arm) -> list[Run]:
         return [run for run in self.runs if (run.spec, run.group) == (arm.spec, arm.group)]

@@ -1,7 +1,7 @@
 """The job that runs an experiment, through a search's trials, ledger and record."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from operator import call
@@ -16,8 +16,9 @@ from freqdiff.experiments.forward import Figure2
 from freqdiff.experiments.selective import Table2
 from freqdiff.experiments.sweep import Figure3, Table1
 from freqdiff.experiments.writing import markdown, write_outcome
-from freqdiff.files import digest, folder_atomically, require_empty, require_writable_beside
+from freqdiff.files import digest, folder_atomically, require_empty
 from freqdiff.metrics.scorer import Runner
+from freqdiff.noise.operator import Size
 from freqdiff.report import words
 from freqdiff.report.sheet import records
 from freqdiff.tracking.ledger import Ledger
@@ -26,11 +27,12 @@ from freqdiff.training.protocol import Protocol
 from freqdiff.training.randomness import derive_seed
 from freqdiff.training.run import Run
 from freqdiff.tuning.confirmation import settle
+from freqdiff.tuning.job import Job
 from freqdiff.tuning.plan import Plan, plan
 from freqdiff.tuning.prepared import Prepared
 from freqdiff.tuning.repeat import repeat_files
 from freqdiff.tuning.request import Location, Options, Request
-from freqdiff.tuning.session import Session
+from freqdiff.tuning.session import Session, locate
 
 EXPERIMENTS = {kind.name: kind for kind in (Figure2, Table1, Figure3, Table2)}
 SEEDS = 3
@@ -49,7 +51,7 @@ class Reproduction:
         return {"rows": self.rows, "notes": self.notes, "files": files, "tracking_uri": self.tracking_uri}
 
 
-class Reproduce:
+class Reproduce(Job):
     def __init__(
         self,
         name: str,
@@ -71,6 +73,8 @@ class Reproduce:
         self.seeds = SEEDS if typed is None else typed
         if self.seeds < 2:
             raise InputError("a standard error needs --seeds 2 or more.")
+        self.scores = self.trains = bool(self.experiment.arms(None))
+        self.question = {"experiment": self.experiment.name, "unscaled": unscaled}
         self.out = Path(out).expanduser() if out else None
         if self.out:
             require_empty(self.out)
@@ -82,14 +86,22 @@ class Reproduce:
         work = f"{conditions} conditions × {self.seeds} seeds, scored on the test split"
         return plan(self.request, experiment=f"{self.experiment.title}\n{work}")
 
-    def run(self) -> Reproduction:
+    def check_at(self, size: Size) -> None:
+        super().check_at(size)
+        for arm in self.experiment.arms(None):
+            Treatment.of(arm.band, size)
+
+    def prepare(self) -> "_PreparedArms":
+        request = self.request
+        prepared = _PreparedArms(request.protocol(), request.extractor_weights, self.experiment)
+        Ledger.check(*locate(request, prepared.protocol, self.experiment.name, **self.question))
+        return prepared
+
+    def perform(self, prepared: "_PreparedArms") -> Reproduction:
         request, experiment = self.request, self.experiment
-        if self.out:
-            require_writable_beside(self.out)
-        weights = request.extractor_weights() if experiment.arms(None) else None
-        prepared = _PreparedArms(request.protocol(), weights, experiment)
-        question = {"experiment": experiment.name, "unscaled": self.unscaled}
-        with Session.open(request, prepared, experiment.name, **question) as session:
+        with Session.open(request, prepared, experiment.name, **self.question) as session:
+            from freqdiff.tracking.publish import summary_of_experiment
+
             ledger, protocol = session.ledger, prepared.protocol
             runs = settle(ledger, self._planned(prepared.arms, ledger), session.execute)
             grids = {run.name: ledger.samples(run, run.step) for run in runs}
@@ -99,10 +111,11 @@ class Reproduce:
                 method = f"Mean ± standard error over {seeds} seeds, at {protocol.budget}."
                 measured = words.measurement(protocol, "test", prepared.real_score("test")["fid"], "fid")
                 outcome = replace(outcome, notes=[f"{method} {measured}", *outcome.notes])
-            title, folder = f"{experiment.title}, on {protocol.subject}", ledger.folder / "report"
+            title, folder = f"{experiment.title}, on {protocol.subject}", ledger.report
             write_outcome(outcome, experiment.name, title, runs, folder)
             text = markdown(outcome, title)
-            session.publish_folder(folder, self._repeat_files(), text, list(outcome.figures))
+            session.record_report(summary_of_experiment(text, list(outcome.figures)), self._repeat_files())
+            session.recorder.when_caught_up(lambda mirror: mirror.publish())
         if self.out:
             with folder_atomically(self.out) as draft:
                 shutil.copytree(folder, draft)
@@ -128,7 +141,9 @@ class Reproduce:
 
 
 class _PreparedArms(Prepared):
-    def __init__(self, protocol: Protocol, weights: Path | None, experiment: Experiment) -> None:
+    def __init__(
+        self, protocol: Protocol, weights: Callable[[], Path | None], experiment: Experiment
+    ) -> None:
         super().__init__(protocol, weights)
         self.arms = experiment.arms(protocol)
         for arm in self.arms:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from freqdiff.metrics.statistics import Difference, ErrorRates, Verdict, on_test_scale, typical
 
 
@@ -49,7 +51,21 @@ class Duel:
         return self.challenger.diverged + self.rival.diverged
 
     @cached_property
+    def ignores_seeds(self) -> bool:
+        """Whether the scores repeat. They are then copies of one draw, and show nothing of its luck."""
+        if len(self._pairs) < 2:
+            return False
+        scores = np.array(self._pairs)
+        # Sums in another order differ in their last digits, which is no spread either.
+        tolerance = min(1e-5 * abs(scores).mean(), 1e-3 * abs(np.diff(scores).mean()))
+        same = abs(scores[:, None] - scores) <= tolerance
+        repeats = np.tril(same.all(2), -1).any(1).sum()
+        return bool(same.all((0, 1)).any() or 2 * repeats >= len(scores))
+
+    @cached_property
     def difference(self) -> Difference | None:
+        if self.ignores_seeds:
+            return None
         gaps = [on_test_scale(self.metric, a) - on_test_scale(self.metric, b) for a, b in self._pairs]
         return Difference.of(gaps, self.errors.shared_by(self.looks)) if len(gaps) >= 2 else None
 
@@ -72,7 +88,7 @@ class Duel:
     @property
     def needs_seeds(self) -> bool:
         """Whether more seeds could decide what these leave open."""
-        barred = self.rival.diverged or (self.difference and self.difference.high < 0)
+        barred = self.ignores_seeds or self.rival.diverged or (self.difference and self.difference.high < 0)
         return self.verdict == "undecided" and not barred
 
     @cached_property

@@ -12,7 +12,6 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from freqdiff.metrics.weights import EXTRACTORS, verified
-from freqdiff.processes import keep_freed_memory
 
 Images = Tensor | np.ndarray  # (N, C, H, W) as a data set stores them: uint8 pixels, or a float32 signal
 
@@ -57,7 +56,6 @@ class FeatureNetwork:
     ) -> Tensor:
         """Float32 (N, D) on `device`."""
         rows = []
-        keep_freed_memory(device.type)
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             module = self._module(device)
             for pixels in float_batches(images, device, self.input_px):

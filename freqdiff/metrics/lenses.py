@@ -94,7 +94,7 @@ class ThroughFunction:
                 answer = torch.as_tensor(function(values.to(device)), device=device)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self.code.failure(error) from error
         if self.then and not (answer.ndim == 4 and answer.shape[1] in (1, 3) and len(answer) == len(images)):
             raise InputError(f"{self.code} should decode to (N, 1 or 3, H, W), not {tuple(answer.shape)}.")

@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import call
 from typing import Any, Self
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -87,13 +89,13 @@ def _best_device(use_gpu: bool) -> torch.device:
 
 def _cached(key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, np.ndarray]:
     path = cache_dir() / "metrics" / f"{key}.npz"
-    if not path.exists():
-        arrays = compute()
-        torch.cuda.empty_cache()  # this process only prepares: the trials need that memory
-        with atomically(path) as scratch:
-            np.savez(scratch, **arrays)
-    with np.load(path) as stored:
-        return dict(stored)
+    with suppress(OSError, ValueError, EOFError, BadZipFile), path.open("rb") as file:
+        return dict(np.load(file))
+    arrays: dict[str, Any] = {name: np.asarray(value) for name, value in compute().items()}
+    torch.cuda.empty_cache()  # this process only prepares: the trials need that memory
+    with atomically(path) as scratch:
+        np.savez(scratch, **arrays)
+    return arrays
 
 
 def _check_images(images: Images, shape: tuple[int, ...], setting: str) -> None:

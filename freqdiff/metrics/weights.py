@@ -33,8 +33,10 @@ class HubFile:
         return Path(found) if isinstance(found, str) else None
 
     def download(self) -> Path:
-        huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
-        return Path(huggingface_hub.hf_hub_download(self.repository, self.name, revision=self.revision))
+        from freqdiff.data.hub import without_telemetry
+
+        with without_telemetry():
+            return Path(huggingface_hub.hf_hub_download(self.repository, self.name, revision=self.revision))
 
 
 @dataclass(frozen=True)

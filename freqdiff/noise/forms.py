@@ -1,5 +1,6 @@
 """Operators as text (`power_law:alpha=-0.5`) and as versioned JSON."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from freqdiff.noise.own import Own, Weighting, own_operator
 from freqdiff.noise.table import Table
 from freqdiff.user_code import FUNCTION, UserFunction, names_a_file
 
-FORMAT = "operator", 2
+FORMAT = "operator", 3
 OPERATOR_FILE = "operator.json"
+OPTIONAL_KEYS = "size", "carry", "recipe", "scheduler"
 TABLES = {Own.family: "amplitudes", DataMatched.family: "spectrum"}  # the key that each is saved under
 
 
@@ -66,10 +68,22 @@ def parse_operator(text: str) -> Operator:
     return find_family(family.strip()).operator(given, **rest)
 
 
+def require_known_class(operator: Operator) -> None:
+    """Workers and files know an operator by its family's name, which a subclass would share."""
+    if type(operator) not in (Own, *FAMILIES.values()):
+        raise InputError(
+            f"{type(operator).__name__} is a subclass of your own, which cannot be trained or saved with "
+            "its changes: write a weighting function instead, as in my.py:fn."
+        )
+
+
 def operator_json(operator: Operator) -> dict[str, Any]:
+    require_known_class(operator)
     content: dict[str, Any] = {"family": operator.family, "parameters": operator.parameters}
     if operator.size:
         content |= {"size": list(operator.size), "carry": operator.carry}
+    if operator.recipe:
+        content |= {"recipe": operator.recipe, "scheduler": json.loads(operator.scheduler or "null")}
     if isinstance(operator, Own):
         content["function"] = operator.function
     if operator.family in TABLES:
@@ -90,8 +104,12 @@ def operator_from_json(content: Mapping[str, Any]) -> Operator:
     if key := TABLES.get(family):
         rest["table"] = Table.of(rest.pop(key, None), f'its "{key}"')
     function = str(rest.pop("function", family))
-    for name in rest.keys() - {"size", "carry", "table" if key else "size"}:
-        raise unknown("key", name, ["family", "parameters", "size", "carry"])
+    for name in rest.keys() - {*OPTIONAL_KEYS, "table" if key else "size"}:
+        raise unknown("key", name, ["family", "parameters", *OPTIONAL_KEYS])
+    if (scheduler := rest.get("scheduler")) is not None:
+        if not isinstance(scheduler, dict):
+            raise InputError('its "scheduler" must be a diffusers config.')
+        rest["scheduler"] = json.dumps(scheduler, sort_keys=True)
     if isinstance(rest.get("size"), list):
         rest["size"] = tuple(rest["size"])
     if family != Own.family:

@@ -33,7 +33,8 @@ class Operator(ABC):
     The result is scaled to mean square 1, so that only `gain` moves the noise schedule.
 
     `size` is the size it was searched at, and `carry` how it reaches any other. Neither changes the
-    weights at that size, so neither counts in `==` or `str`.
+    weights at that size, so neither counts in `==` or `str`. Nor do `recipe` and `scheduler`, under which it
+    was searched or trained: they are what a command trains it with, unless it is told otherwise.
     """
 
     family: ClassVar[str]
@@ -43,6 +44,8 @@ class Operator(ABC):
     floor: float = 0.0
     size: Size | None = field(default=None, compare=False, repr=False)
     carry: Carry = field(default="pixel", compare=False, repr=False)
+    recipe: str | None = field(default=None, compare=False, repr=False)
+    scheduler: str | None = field(default=None, compare=False, repr=False)  # a diffusers config, as JSON
     table: Table | None = field(default=None, repr=False)  # what a formula cannot say
 
     def __post_init__(self) -> None:
@@ -76,6 +79,7 @@ class Operator(ABC):
 
     def trainable(self, height: int, width: int, kept: Tensor | None = None) -> Amplitudes:
         """`amplitudes`, refusing zeros at `kept` frequencies: what is never noised is never learned."""
+        _require_own_weights(self)
         amplitudes = self.amplitudes(height, width)
         if kept is not None:
             amplitudes = amplitudes.map(lambda w: w.where(kept, self.gain))
@@ -191,6 +195,14 @@ class Operator(ABC):
         self._require(start < getattr(self, high) <= 1, high, f"above {low} ({start:g}) and at most 1")
 
 
+def _require_own_weights(op: Operator) -> None:
+    if type(op).weights is not Operator.weights:
+        raise InputError(
+            f"{type(op).__name__} overrides weights, which only reports the noise and does not shape it: "
+            "write a weighting function instead, as in my.py:fn."
+        )
+
+
 def _rms(w: Tensor) -> float:
     return float(w.square().mean().sqrt())
 
@@ -204,6 +216,7 @@ def _resident(
     op: Operator, outside_equality: object, size: Size, dtype: torch.dtype, device: torch.device
 ) -> Amplitudes | None:
     """The half-plane weights where they are needed, or None for white noise, which needs no FFT."""
+    _require_own_weights(op)
     amplitudes = op.amplitudes(*size)
     if _is_flat(amplitudes):
         return None

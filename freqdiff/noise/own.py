@@ -110,7 +110,7 @@ class Weighting:
                 with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
                     values = np.asarray(function(convert(fy), convert(fx), **arguments))
                 break
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 errors.append(error)
         else:
             # The attempt that got further is the one in the function's own library.

@@ -7,7 +7,7 @@ import subprocess
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from freqdiff.errors import FreqdiffError
@@ -16,6 +16,7 @@ from freqdiff.progress import console
 from freqdiff.remote.connection import SSH_FAILED, Head
 from freqdiff.remote.inputs import Input, code_fingerprint
 from freqdiff.remote.jobs import FOLDER, FREQDIFF
+from freqdiff.tracking.store import DEFAULT_HOME
 from freqdiff.tracking.ui import HOST, free_port
 
 Flags = Sequence[tuple[str, str | None]]  # None for a switch
@@ -54,7 +55,8 @@ def run_job(head: Head, command: str, flags: Flags, out: Path | None) -> Outcome
     if not outcome.status and "--dry-run" not in words:
         if out:
             _bring(head, made, out)
-        else:
+        outcome = _with_local_files(head, outcome, out)
+        if not out:
             console.print(
                 "The record is on the head, and `ray down` destroys it: `freqdiff export` brings it here."
             )
@@ -116,6 +118,19 @@ def _status(head: Head, status: int) -> int:
     if status == SSH_FAILED:
         raise FreqdiffError(f"lost the connection to cluster {head.cluster}: run this again.")
     return status
+
+
+def _with_local_files(head: Head, outcome: Outcome, out: Path | None) -> Outcome:
+    """Bring the report that a result names, and name the copy: a path on the head opens nothing here."""
+    if not (named := outcome.content.get("report") or next(iter(outcome.content.get("files", [])), None)):
+        return outcome
+    there = PurePosixPath(named).parent
+    here = (out or Path(DEFAULT_HOME, "from-cluster", there.parent.name)).absolute()
+    if not out:
+        here.mkdir(parents=True, exist_ok=True)
+        head.bring(str(there), here)
+    content = json.dumps(outcome.content).replace(json.dumps(str(there))[:-1], json.dumps(str(here))[:-1])
+    return Outcome(0, outcome.text.replace(str(there), str(here)), json.loads(content))
 
 
 def _bring(head: Head, folder: str, out: Path) -> None:

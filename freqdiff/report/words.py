@@ -80,6 +80,11 @@ def limits(findings: Findings) -> list[str]:
         for edge in findings.edges
         if findings.verdict != "worse"
     ]
+    if any(duel.ignores_seeds for duel in findings.duels):
+        lines.append(
+            "The scores repeat from seed to seed, so the difference may be one seed's luck. The objective "
+            "seems to ignore or pin its seed: draw all of its randomness from the seed that it is given."
+        )
     if findings.learnt_too_little:
         lines.append(
             f"These models have learnt too little for the comparison to mean much: the best scores "
@@ -112,6 +117,8 @@ def _mean(side: Side) -> str:
 def _outlook(duel: Duel) -> str:
     if duel.verdict != "undecided":
         return ""
+    if duel.ignores_seeds:
+        return "Seeds that change nothing bar a decision."
     if duel.difference is None or not duel.needs_seeds:
         return "Diverged seeds bar a decision."
     gain, loss = (change(duel.metric, end)[1:] for end in (duel.difference.low, duel.difference.high))

@@ -16,7 +16,7 @@ from freqdiff.runtime.crash import Crash
 from freqdiff.training.run import Report, Run
 
 ATTEMPTS = 3  # for a run whose worker keeps being killed
-FAILURES_TO_GIVE_UP = 3  # in a row
+FAILURES_TO_GIVE_UP = 3  # in a row, unless all are guesses: a search steers round a region that fails
 TICK_SECONDS = 1
 
 
@@ -29,7 +29,7 @@ class Feed(Searcher):
         self.again: deque[Run] = deque()
         self.active: dict[str, Run] = {}
         self.losses: Counter[str] = Counter()
-        self.failures_in_a_row = 0
+        self.failures_in_a_row: list[Run] = []
         self.out_of_gpu_memory = False
 
     def suggest(self, trial_id: str) -> dict[str, Run] | str | None:
@@ -46,7 +46,7 @@ class Feed(Searcher):
         self.collect_progress()
         run, ending = self.active.pop(trial_id), result["ending"]
         if not isinstance(ending, Crash):
-            self.failures_in_a_row = 0
+            self.failures_in_a_row = []
             self.listen(ending)
         elif ending.cause == "gpu_memory":
             self.out_of_gpu_memory = True
@@ -61,8 +61,11 @@ class Feed(Searcher):
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
+        self.collect_progress()
         if run := self.active.pop(trial_id, None):  # it gave no result, so its process died
-            self._lose(run, "if memory ran out, lower run.parallel")
+            self._lose(
+                run, "it crashed, was killed or called os._exit; if memory ran out, lower run.parallel"
+            )
 
     def collect_progress(self) -> None:
         waiting = self.mailbox.qsize()
@@ -70,8 +73,8 @@ class Feed(Searcher):
             report = pickle.loads(message)
             for trial_id, run in self.active.items():
                 if run.name == report.run.name:
-                    self.active[trial_id] = report.run
-                    self.listen(report)
+                    self.active[trial_id] = run if report.file else report.run
+                    self.listen(replace(report, run=self.active[trial_id]))
 
     def _lose(self, run: Run, hint: str) -> None:
         self.losses[run.name] += 1
@@ -82,9 +85,9 @@ class Feed(Searcher):
 
     def _fail(self, run: Run, cause: str) -> None:
         self.listen(Report(replace(run, state="failed", error=cause)))
-        self.failures_in_a_row += 1
-        if self.failures_in_a_row >= FAILURES_TO_GIVE_UP:
-            raise FreqdiffError(f"{FAILURES_TO_GIVE_UP} runs in a row failed, the last with {cause}")
+        (failures := self.failures_in_a_row).append(run)
+        if len(failures) >= FAILURES_TO_GIVE_UP and not all(failure.exploratory for failure in failures):
+            raise FreqdiffError(f"{len(failures)} runs in a row failed, the last with {cause}")
 
     def save(self, checkpoint_path: str) -> None:
         """Tune's snapshots are never restored: the ledger is the record."""

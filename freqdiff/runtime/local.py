@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import DEFAULT, patch
@@ -27,20 +28,14 @@ PRIVATE = {
     "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
 }
+MOST_SCRATCH_BYTES = 26  # which leaves room for the names that Ray adds
 _TOKEN = secrets.token_hex(32)  # Ray reads it once a process
 
 
 @contextmanager
 def local_ray(placement: Placement, uses_train: bool, log: Path) -> Iterator[None]:
     environment = PRIVATE | {"RAY_AUTH_TOKEN": _TOKEN, "OMP_NUM_THREADS": str(placement.threads)}
-    # Not under the home or TMPDIR: a socket's whole path must fit in 107 bytes.
-    scratch_root = os.environ.get("RAY_TMPDIR", "/tmp")
-    with (
-        patch.dict(os.environ, environment),
-        tempfile.TemporaryDirectory(
-            prefix="freqdiff-", dir=scratch_root, ignore_cleanup_errors=True
-        ) as scratch,
-    ):
+    with patch.dict(os.environ, environment), _scratch() as scratch:
         import ray
 
         if ray.is_initialized():
@@ -67,6 +62,24 @@ def local_ray(placement: Placement, uses_train: bool, log: Path) -> Iterator[Non
                 yield
         finally:
             _keep_worker_logs(Path(scratch), log)
+
+
+def scratch_root() -> Path:
+    return Path(os.environ.get("RAY_TMPDIR") or "/tmp").expanduser().absolute()
+
+
+@contextmanager
+def _scratch() -> Iterator[str]:
+    """A folder under RAY_TMPDIR, reached through a short link: a socket's path must fit in 107 bytes."""
+    temporary = partial(tempfile.TemporaryDirectory, prefix="freqdiff-", ignore_cleanup_errors=True)
+    scratch_root().mkdir(parents=True, exist_ok=True)
+    with temporary(dir=scratch_root()) as folder:
+        if len(os.fsencode(folder)) <= MOST_SCRATCH_BYTES:
+            yield folder
+            return
+        with temporary(dir="/tmp") as short:
+            (link := Path(short, "ray")).symlink_to(folder)
+            yield str(link)
 
 
 def _only_needed_daemons(uses_train: bool) -> Any:

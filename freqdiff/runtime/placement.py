@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import psutil
-
+from freqdiff.allowance import usable_cores, usable_memory
 from freqdiff.data.wording import counted
 from freqdiff.errors import InputError
 from freqdiff.runtime.cluster import AUTO, Node
@@ -17,12 +16,11 @@ BYTES_A_WORKER = 2 * 2**30
 
 
 def this_machine() -> Node:
-    """Physical cores, within this process's affinity and its container's quota."""
-    import joblib
+    """What this process may use."""
     import torch
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return Node(joblib.cpu_count(only_physical_cores=True), gpus, psutil.virtual_memory().total)
+    return Node(usable_cores(), gpus, usable_memory())
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from freqdiff.runtime.cluster import HEAD, joined
 from freqdiff.runtime.crash import OUT_OF_GPU_MEMORY, Crash
 from freqdiff.runtime.local import local_ray
 from freqdiff.runtime.placement import Placement
+from freqdiff.runtime.workdir import Workdir
+from freqdiff.training.objective import ObjectiveTask
 from freqdiff.training.run import Report, Run
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ class Pool(ExitStack):
     def __init__(self, placement: Placement, uses_train: bool, folder: Path) -> None:
         super().__init__()
         self.placement, self.uses_train, self.log = placement, uses_train, folder / "ray.log"
-        self.scratch = ""
+        self.scratch, self.workdir = "", Workdir(Path.cwd())
 
     def run(self, task: Any, runs: Iterator[Run], listen: Listen) -> None:
         """Give each of `runs` to `task.trial` in a worker, and all that it reports to `listen`."""
@@ -51,6 +53,9 @@ class Pool(ExitStack):
 
         feed = Feed(runs, listen, mailbox)
         shared = ray.put(task)
+        if self.placement.address and isinstance(task, ObjectiveTask) and not self.workdir.marker:
+            self.workdir = Workdir(self.workdir.folder, f".freqdiff-{uuid.uuid4().hex}")
+            self.enter_context(self.workdir.marked())
         self._tune(shared, feed)
         while feed.out_of_gpu_memory:
             if not (fewer := self.placement.trials_per_gpu - 1):
@@ -67,8 +72,8 @@ class Pool(ExitStack):
         import ray
 
         needs, vigil = self.placement.resources, self._vigil()
-        remote = ray.remote(num_cpus=needs["CPU"], num_gpus=needs.get("GPU"), max_calls=1)(lambda f: f())
-        result = remote.remote(ray.put(function))
+        remote = ray.remote(num_cpus=needs["CPU"], num_gpus=needs.get("GPU"), max_calls=1)(_call_in)
+        result = remote.remote(Workdir(self.workdir.folder), ray.put(function))
         while not ray.wait([result], timeout=1)[0]:
             vigil()
         return ray.get(result)
@@ -114,6 +119,7 @@ class Pool(ExitStack):
             resources=placement.resources,
             scratch=self.scratch,
             on_cluster=bool(placement.address),
+            workdir=self.workdir,
         )
         # Under Train the Tune function only waits. A CPU of its own could deadlock it with its workers.
         resources = tune.PlacementGroupFactory([ON_HEAD if self.uses_train else placement.resources])
@@ -149,6 +155,11 @@ def run_here(task: Any, runs: Iterator[Run], listen: Listen) -> None:
             raise FreqdiffError(
                 OUT_OF_GPU_MEMORY if crash.cause == "gpu_memory" else crash.message
             ) from error
+
+
+def _call_in(workdir: Workdir, function: Callable[[], Any]) -> Any:
+    with workdir.entered(send=lambda file: None):
+        return function()
 
 
 def _own_cause(error: BaseException) -> BaseException:

@@ -15,6 +15,7 @@ from ray.util.queue import Queue
 
 from freqdiff.processes import collect_garbage_rarely, keep_freed_memory
 from freqdiff.runtime.crash import Crash
+from freqdiff.runtime.workdir import Workdir
 from freqdiff.training.run import Report, Run
 
 
@@ -29,6 +30,7 @@ class Launch:
     resources: dict[str, float]
     scratch: str
     on_cluster: bool
+    workdir: Workdir
 
 
 def tune_trial(config: dict[str, Any], launch: Launch) -> None:
@@ -41,10 +43,15 @@ def tune_trial(config: dict[str, Any], launch: Launch) -> None:
 def _work(launch: Launch, run: Run) -> Report:
     """Progress goes by mailbox, since `tune.report` would make the trial wait for the driver."""
     collect_garbage_rarely()
-    keep_freed_memory("cpu")  # for a user's own objective too
-    for report in ray.get(launch.task).trial(run):
-        if report.run.state == "running":
-            launch.mailbox.put(pickle.dumps(report))  # as bytes, so the mailbox need not import our code
+    keep_freed_memory()
+
+    def post(report: Report) -> None:
+        launch.mailbox.put(pickle.dumps(report))  # as bytes, so the mailbox need not import our code
+
+    with launch.workdir.entered(lambda file: post(Report(run, file=file))):
+        for report in ray.get(launch.task).trial(run):
+            if report.run.state == "running":
+                post(report)
     return report
 
 

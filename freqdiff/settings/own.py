@@ -11,6 +11,17 @@ from freqdiff.schema import Section
 
 UNET_FILES = "unet/config.json", "config.json"
 SCHEDULER_FILES = "scheduler/scheduler_config.json", "scheduler_config.json"
+SPECTRAL_PREDICTION = "spectral"  # in an exported scheduler, so that no stock sampler takes the network for ε
+DDPM_KEYS = (
+    "num_train_timesteps",
+    "beta_start",
+    "beta_end",
+    "beta_schedule",
+    "trained_betas",
+    "rescale_betas_zero_snr",
+    "prediction_type",
+    "clip_sample",
+)
 
 
 class OwnSettings(Section):
@@ -30,6 +41,14 @@ class OwnSettings(Section):
             for key, names in ("unet", UNET_FILES), ("scheduler", SCHEDULER_FILES):
                 if not values.get(key) and _is_path(given) and Path(given).expanduser().is_dir():
                     values[key] = _file_in(Path(given).expanduser(), names)
+        # Trained weights mean nothing under another schedule, so those inside a pipeline bring its own.
+        weights = values.get("weights")
+        if (
+            not values.get("scheduler")
+            and _is_path(weights)
+            and (pipeline := pipeline_around(Path(str(weights))))
+        ):
+            values["scheduler"] = _file_in(pipeline, SCHEDULER_FILES)
         return values
 
     @field_validator("unet", mode="before")
@@ -62,14 +81,30 @@ class OwnSettings(Section):
         return json.loads(self.scheduler or "{}")
 
 
-def as_setting(config: Any) -> Any:
+def as_setting(given: Any) -> Any:
     """From Python a config may be a mapping, or the diffusers object that has one."""
-    config = getattr(config, "config", config)
+    if hasattr(given, "config") and not isinstance(given, Mapping):
+        # Its config names no class until it is saved.
+        given = {**given.config, "_class_name": type(given).__name__}
     return (
-        json.dumps(dict(config), default=lambda array: array.tolist())
-        if isinstance(config, Mapping)
-        else config
+        json.dumps(dict(given), default=lambda array: array.tolist()) if isinstance(given, Mapping) else given
     )
+
+
+def with_scheduler_as_ddpm(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings from before model format 4, when any scheduler trained as DDPM's with these of its keys."""
+    own = dict(settings.get("own", {}))
+    if own.get("scheduler"):
+        config = {key: value for key, value in json.loads(own["scheduler"]).items() if key in DDPM_KEYS}
+        own["scheduler"] = json.dumps(config, sort_keys=True)
+    return {**settings, "own": own}
+
+
+def pipeline_around(path: Path) -> Path | None:
+    """The diffusers pipeline that `path` is, or whose network it is."""
+    path = path.expanduser().resolve()
+    folders = [path, *path.parents[: 2 if path.is_file() else 1]]
+    return next((folder for folder in folders if (folder / "model_index.json").is_file()), None)
 
 
 def _is_path(given: Any) -> bool:
@@ -96,5 +131,7 @@ def _config_text(given: Any, names: tuple[str, ...]) -> str | None:
         raise ValueError(f"{path or 'the config'} is not valid JSON: {error}.") from None
     if not isinstance(config, dict):
         raise ValueError(f"{path or 'the config'} should hold an object, as diffusers saves it.")
+    if config.get("prediction_type") == SPECTRAL_PREDICTION:
+        del config["prediction_type"]  # the recipe is a setting of its own
     # Its other private keys say where and when it was saved, which moves no score.
     return json.dumps({k: v for k, v in config.items() if k == "_class_name" or k[:1] != "_"}, sort_keys=True)

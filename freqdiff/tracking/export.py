@@ -2,9 +2,9 @@
 
 import re
 import shutil
+import stat
 import tempfile
 from pathlib import Path
-from textwrap import shorten
 from typing import Any
 
 from freqdiff.errors import FreqdiffError, InputError, unknown
@@ -12,32 +12,42 @@ from freqdiff.files import folder_atomically, require_empty
 from freqdiff.noise.forms import OPERATOR_FILE
 from freqdiff.progress import console
 from freqdiff.report.page import PAGE_FILE
+from freqdiff.tracking import backup
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.relocation import point_artifacts_at
-from freqdiff.tracking.store import Store, load_mlflow
+from freqdiff.tracking.store import Store, quiet_mlflow, unless_missing
 
 
 def export_search(store: Store, name: str | None, out: Path) -> str:
-    """Returns the search's name. The folder appears whole or not at all."""
-    folder = _finished_search(store.home, name)
+    """Returns the search's name. The folder appears whole or not at all, and `store` is only read."""
+    ledger = Ledger.read(_finished_search(store.home, name))
+    name = ledger.folder.name
     require_empty(out)
-    store.require_existing()
-    load_mlflow()
-    from mlflow.exceptions import MlflowException
-
-    with folder_atomically(out) as draft:
-        shutil.copytree(folder / "report", draft)
-        shutil.copytree(
-            folder, draft / "searches" / folder.name, ignore=shutil.ignore_patterns("checkpoints", ".lock")
+    if damaged := ledger.damaged_report_files():
+        raise FreqdiffError(
+            f"{damaged[0]} is missing or cut short: run the search's command again to mend it."
         )
-        copy = Store(f"sqlite:///{draft / 'mlflow.db'}", draft)
-        try:
-            _Copier(store.connect(), copy).search(Ledger.read(folder))
-        except MlflowException as error:
-            raise FreqdiffError(f"cannot read the MLflow record: {shorten(error.message, 200)}") from None
+    with quiet_mlflow(), folder_atomically(out) as draft:
+        from freqdiff.tracking.mirror import Mirror
+
+        _copy_files(ledger.report, draft)
+        _copy_files(ledger.folder, draft / "searches" / name)
+        copy, models = Store.within(draft), set()
+        if store.exists:
+            with store.reading() as client:
+                models = _Copier(client, copy).search(ledger)
+        if (ledger.folder / backup.FILE).exists():
+            models.add(backup.Backup.read(ledger.folder / backup.FILE).name)
+        if (ledger.report / OPERATOR_FILE).exists() and not models:
+            raise FreqdiffError(f"{name} is not in the registry: run its command again to enter it.")
+        # Whatever the store has lost, the ledgers supply.
+        (mirror := Mirror(copy, Ledger.read(draft / "searches" / name))).finish()
+        for model in models:
+            backup.restore(mirror, model, store)
+            backup.back_up(mirror, model)
         # Relative, so that a plain `mlflow ui` in the folder works too, wherever the folder goes.
         point_artifacts_at("artifacts", draft / "mlflow.db")
-    return folder.name
+    return name
 
 
 def _finished_search(home: Path, name: str | None) -> Path:
@@ -54,29 +64,36 @@ def _finished_search(home: Path, name: str | None) -> Path:
     return chosen
 
 
+def _copy_files(source: Path, target: Path) -> None:
+    """The copies are writable, even where the home is not."""
+    for path in source.rglob("*"):
+        if path.is_file() and (inner := path.relative_to(source)).parts[0] not in ("checkpoints", ".lock"):
+            (target / inner).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(path, target / inner)
+            (target / inner).chmod(path.stat().st_mode | stat.S_IWUSR)
+
+
 class _Copier:
-    """Through MLflow's own client, so the source may be a server."""
+    """Through MLflow's own client, so the source may be a server, and users' notes and tags come along."""
 
     def __init__(self, source: Any, target: Store) -> None:
         self.source, self.store, self.target = source, target, target.connect()
         self.ids: dict[str, str] = {}
 
-    def search(self, ledger: Ledger) -> None:
+    def search(self, ledger: Ledger) -> set[str]:
+        """Returns the names of the registered models that it copied."""
         from freqdiff.tracking.mirror import PARENT, RUN_TAG, open_experiment, runs_of
 
-        name = ledger.identity["data"]["name"]
-        found = self.source.get_experiment_by_name(name)
+        found = self.source.get_experiment_by_name(ledger.subject)
         runs = list(runs_of(self.source, found.experiment_id, ledger)) if found else []
-        if not runs:
-            raise FreqdiffError(
-                f"MLflow has no record of {ledger.folder.name}: run its command again to make one."
-            )
-        self.experiment = open_experiment(self.target, name, self.store)
+        self.experiment = open_experiment(self.target, ledger.subject, self.store)
         for run in sorted(runs, key=lambda run: run.data.tags[RUN_TAG] != PARENT):
             self._run(run)
-        parent = next(iter(self.ids))
-        for model in {version.name for version in self.source.search_model_versions(f"run_id = '{parent}'")}:
-            self._model(self.source.get_registered_model(model))
+        own = self.source.search_model_versions(f"tags.search = '{ledger.folder.name}'")
+        models = {version.name for version in own}
+        for name in models:
+            self._model(self.source.get_registered_model(name))
+        return models
 
     def _run(self, run: Any) -> None:
         from mlflow.entities import Param, RunTag
@@ -89,25 +106,30 @@ class _Copier:
         params = [Param(name, value) for name, value in run.data.params.items()]
         tags = [RunTag(name, self._with_new_ids(value)) for name, value in run.data.tags.items()]
         self.target.log_batch(new, points, params, tags)
-        with tempfile.TemporaryDirectory() as scratch:
-            self.target.log_artifacts(new, self.source.download_artifacts(old, "", scratch))
+        if self.source.list_artifacts(old):
+            with tempfile.TemporaryDirectory() as scratch:
+                self.target.log_artifacts(new, self.source.download_artifacts(old, "", scratch))
         self.target.set_terminated(new, info.status, info.end_time)
 
     def _model(self, model: Any) -> None:
         """With every version, and the parent runs of other searches that hold their files."""
         self.target.create_registered_model(model.name, model.tags)
-        versions = self.source.search_model_versions(f"name = '{model.name}'")
-        for version in sorted(versions, key=lambda version: int(version.version)):
-            if version.run_id not in self.ids:
-                self._run(self.source.get_run(version.run_id))
-            source, description = map(self._with_new_ids, (version.source, version.description))
-            copy = self.target.create_model_version(
-                model.name, source, self.ids[version.run_id], version.tags, description=description
+        for version in backup.versions_of(self.source, model.name):
+            host = backup.host_of(version)
+            if host not in self.ids and (run := unless_missing(self.source.get_run, host)):
+                self._run(run)
+            number = backup.create_version(
+                self.target,
+                model.name,
+                int(version.version),
+                self.ids.get(host, host),
+                version.tags,
+                version.description or "",
             )
-            for alias, number in model.aliases.items():
-                if int(number) == int(version.version):
-                    self.target.set_registered_model_alias(model.name, alias, copy.version)
-        self.target.update_registered_model(model.name, self._with_new_ids(model.description))
+            for alias, aliased in model.aliases.items():
+                if int(aliased) == int(version.version):
+                    self.target.set_registered_model_alias(model.name, alias, number)
+        self.target.update_registered_model(model.name, self._with_new_ids(model.description or ""))
 
     def _with_new_ids(self, text: str) -> str:
         return re.sub("[0-9a-f]{32}", lambda match: self.ids.get(match[0], match[0]), text)

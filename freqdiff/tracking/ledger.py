@@ -2,20 +2,22 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
+from PIL import Image
 
-from freqdiff.errors import InputError
+from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import atomically, read_stamped, stamp, write_json
-from freqdiff.noise.operator import Operator
+from freqdiff.noise.operator import Operator, Size
+from freqdiff.progress import console
 from freqdiff.settings.presets import flatten
-from freqdiff.training.run import Report, Role, Run
+from freqdiff.training.run import Report, Role, Run, WrittenFile
 
-LEDGER_FORMAT, RUN_FORMAT = ("search", 2), ("run", 2)
+LEDGER_FORMAT, RUN_FORMAT = ("search", 3), ("run", 2)
 LEDGER_FILE = "search.json"
 
 
@@ -30,6 +32,31 @@ class Look:
     number: int = 1  # its place among all the tests of its registered model, or of its comparison
 
 
+@dataclass(frozen=True)
+class Proposal:
+    """A trial as it was proposed, so that one whose file is lost can be run again as the same trial."""
+
+    role: Role
+    number: int
+    group: str
+    values: dict[str, float]
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.role}-{self.number:03}"
+
+
+@dataclass
+class Summary:
+    """What the parent run shows of a finished job."""
+
+    edition: str = ""  # changes whenever the findings do
+    tags: dict[str, str] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    report_bytes: dict[str, int] = field(default_factory=dict)  # by file
+
+
 @dataclass
 class Ledger:
     folder: Path
@@ -38,23 +65,38 @@ class Ledger:
     choices: dict[str, dict[str, str]] = field(default_factory=dict)  # by the number of runs they rest on
     looks: list[Look] = field(default_factory=list)
     runs: dict[str, Run] = field(default_factory=dict)
+    proposals: list[Proposal] = field(default_factory=list)
+    measured: dict[str, str] = field(default_factory=dict)  # how each split's scores come about
+    summary: Summary = field(default_factory=Summary)
 
     @classmethod
     @contextmanager
     def open(cls, folder: Path, identity: dict[str, Any]) -> Iterator[Self]:
         """Start or resume, as the only driver. The lock goes with the process, however that ends."""
         folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(folder / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"{folder.name} is already running in another process: wait, or stop that one."
-            ) from None
-        with lock:
-            ledger = cls.read(folder) if (folder / LEDGER_FILE).exists() else cls(folder, identity)
-            ledger._refuse_changes(identity)
+        with _lock(folder):
+            ledger = cls._found(folder, identity)
             ledger.save()
             yield ledger
+
+    @classmethod
+    def check(cls, folder: Path, identity: dict[str, Any]) -> None:
+        """Refuse what `open` would, and start nothing."""
+        if folder.exists():
+            with _lock(folder):
+                cls._found(folder, identity)
+
+    @property
+    def subject(self) -> str:
+        return self.identity["data"]["name"]
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report"
+
+    def damaged_report_files(self) -> list[Path]:
+        files = {self.report / name: size for name, size in self.summary.report_bytes.items()}
+        return [path for path, size in files.items() if not path.exists() or path.stat().st_size < size]
 
     def of_role(self, role: Role) -> list[Run]:
         return sorted((run for run in self.runs.values() if run.role == role), key=lambda run: run.number)
@@ -62,8 +104,12 @@ class Ledger:
     def operators(self) -> dict[str, Operator]:
         return {run.spec: run.operator for run in self.runs.values()}
 
-    def samples(self, run: Run, step: int) -> Path:
-        return self.folder / "samples" / f"{run.name}-step-{step}.png"
+    def samples(self, run: Run, step: int) -> Path | None:
+        """Its grid of samples. No score rests on that, so a damaged one is only left out."""
+        with suppress(OSError, SyntaxError), Image.open(path := self._samples_file(run, step)) as picture:
+            picture.verify()
+            return path
+        return None
 
     def number_looks(self, tests: dict[str, int]) -> None:
         """Enter any new looks in `tests`, which numbers all those of a registered model, and follow it."""
@@ -75,26 +121,51 @@ class Ledger:
         """Starts and ends go to disk. What lies between is in the run's checkpoint."""
         run = report.run
         if report.samples_png:
-            with atomically(self.samples(run, run.step)) as scratch:
+            with atomically(self._samples_file(run, run.step)) as scratch:
                 scratch.write_bytes(report.samples_png)
         if run.name not in self.runs or run.state != self.runs[run.name].state:
             self._write(f"runs/{run.name}.json", stamp(*RUN_FORMAT, asdict(run)))
+        if report.file:
+            self._keep(report.file)
         self.runs[run.name] = run
 
     def save(self) -> None:
-        looks = [asdict(look) for look in self.looks]
-        content = {"id": self.id, "identity": self.identity, "choices": self.choices, "looks": looks}
-        self._write(LEDGER_FILE, stamp(*LEDGER_FORMAT, content))
-
-    def _write(self, name: str, content: dict[str, Any]) -> None:
-        write_json(self.folder / name, content)
+        content = {name: getattr(self, name) for name in ("id", "identity", "choices", "measured")}
+        content |= {name: list(map(vars, getattr(self, name))) for name in ("looks", "proposals")}
+        self._write(LEDGER_FILE, stamp(*LEDGER_FORMAT, content | {"summary": vars(self.summary)}))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         content = read_stamped(folder / LEDGER_FILE, *LEDGER_FORMAT)
-        looks = [Look(**look) for look in content.pop("looks")]
-        runs = [Run(**read_stamped(path, *RUN_FORMAT)) for path in sorted(folder.glob("runs/[!.]*.json"))]
-        return cls(folder, **content, looks=looks, runs={run.name: run for run in runs})
+        content["looks"] = [Look(**look) for look in content["looks"]]
+        content["proposals"] = [Proposal(**proposal) for proposal in content.get("proposals", [])]
+        content["summary"] = Summary(**content.get("summary", {}))
+        runs = map(_read_run, sorted(folder.glob("runs/[!.]*.json")))
+        return cls(folder, **content, runs={run.name: run for run in runs})
+
+    @classmethod
+    def _found(cls, folder: Path, identity: dict[str, Any]) -> Self:
+        if (folder / LEDGER_FILE).exists():
+            (ledger := cls.read(folder))._refuse_changes(identity)
+            return ledger
+        if any(folder.glob("runs/*.json")):
+            raise FreqdiffError(
+                f"{folder / LEDGER_FILE} is missing, and its runs mean nothing without it: "
+                f"put it back, or move {folder.name} away to start again."
+            )
+        return cls(folder, identity)
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        write_json(self.folder / name, content)
+
+    def _samples_file(self, run: Run, step: int) -> Path:
+        return self.folder / "samples" / f"{run.name}-step-{step}.png"
+
+    def _keep(self, file: WrittenFile) -> None:
+        if not (node := self.folder / "files" / file.path.parts[0]).exists():
+            console.print(f"Your objective writes files on {node.name}. They are kept in {node}.")
+        with atomically(self.folder / "files" / file.path) as scratch:
+            scratch.write_bytes(file.content)
 
     def _refuse_changes(self, identity: dict[str, Any]) -> None:
         before, now = flatten(self.identity), flatten(identity)
@@ -108,3 +179,25 @@ class Ledger:
                 change = f"{key} was {before.get(key)}, and is now {now.get(key)}"
                 change = "its images have changed" if key == "data.fingerprint" else change
                 raise InputError(f"{self.folder.name} cannot go on, since {change}: choose another --name.")
+
+
+def size_in(identity: dict[str, Any]) -> Size | None:
+    """Of the images, which a user's own objective may keep to itself."""
+    sides = identity["data"].get("shape") or identity.get("size")
+    return (sides[-2], sides[-1]) if sides else None
+
+
+def _lock(folder: Path) -> Any:
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"{folder.name} is already running in another process: wait, or stop that one."
+        ) from None
+
+
+def _read_run(path: Path) -> Run:
+    try:
+        return Run(**read_stamped(path, *RUN_FORMAT))
+    except InputError as error:
+        raise InputError(f"{error} If it is damaged, delete it, and that run is trained again.") from None

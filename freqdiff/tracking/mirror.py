@@ -4,24 +4,27 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Metric, Param, RunTag, ViewType
 from PIL import Image
 
 from freqdiff.errors import InputError
+from freqdiff.progress import console
+from freqdiff.report.page import PAGE_FILE
 from freqdiff.report.plots import weights_png
 from freqdiff.settings.presets import flatten
-from freqdiff.tracking.ledger import Ledger
+from freqdiff.tracking import backup
+from freqdiff.tracking.ledger import Ledger, size_in
 from freqdiff.tracking.relocation import BESIDE_TAG
-from freqdiff.tracking.store import VIEW, Store
-from freqdiff.training.protocol import AnyProtocol
+from freqdiff.tracking.store import VIEW, Store, linked_to, unless_missing
 from freqdiff.training.run import Run
 
 SEARCH_TAG, RUN_TAG = "freqdiff.search", "freqdiff.run"
+PUBLISHED_TAG, PARENT_TAG, NOTE_TAG = "freqdiff.published", "mlflow.parentRunId", "mlflow.note.content"
 PARENT = "parent"
 STATUS = {"running": "RUNNING", "complete": "FINISHED", "diverged": "FAILED", "failed": "FAILED"}
 RUNS_TABLE = json.dumps(
@@ -36,31 +39,38 @@ RUNS_TABLE = json.dumps(
         ]
     }
 )
+MOST_TAG_CHARACTERS = 8000  # MLflow's limit
 TRAINING_CURVES = "loss", "worst_final_snr", "resumed_at_step"
 
 
 class Mirror:
-    def __init__(self, store: Store, ledger: Ledger, protocol: AnyProtocol) -> None:
-        self.ledger, self.protocol = ledger, protocol
+    def __init__(self, store: Store, ledger: Ledger) -> None:
+        self.ledger = ledger
         with store.lock():  # several first writers crash in the database's migration
             self.client = store.connect()
-            self.experiment_id = open_experiment(self.client, protocol.subject, store)
-        found = {run.data.tags[RUN_TAG]: run for run in runs_of(self.client, self.experiment_id, ledger)}
+            self.experiment_id = open_experiment(self.client, ledger.subject, store)
+            found = self._find_runs()
         self.ids = {name: run.info.run_id for name, run in found.items()}
         self.status = {name: run.info.status for name, run in found.items()}
-        self.parent_tags = found[PARENT].data.tags if PARENT in found else {}
+        self.edition = found[PARENT].data.tags.get(PUBLISHED_TAG) if PARENT in found else None
         self.points: dict[str, set[tuple[str, int]]] = {}
+        if PARENT not in self.ids:
+            self._create(PARENT, ledger.folder.name, {})
+        self.parent_id = self.ids[PARENT]
+        self.log(self.parent_id, params=flatten(ledger.identity))
+        for name, run in found.items():
+            if name != PARENT and run.data.tags.get(PARENT_TAG) != self.parent_id:
+                self.log(run.info.run_id, tags={PARENT_TAG: self.parent_id})
+        # Asking each run for its files is slow, and they are seldom lost without the parent's.
+        has_files = bool(self.client.list_artifacts(self.parent_id))
         self.mirrored: dict[str, Run] = {
             name: run
             for name, run in ledger.runs.copy().items()
             if run.state != "running"
             and self.status.get(name) == STATUS[run.state]
             and found[name].data.tags.get("state") == run.state
+            and (has_files or self.client.list_artifacts(self.ids[name]))
         }
-        if PARENT not in self.ids:
-            self._create(PARENT, ledger.folder.name, {})
-        self.parent_id = self.ids[PARENT]
-        self.log(self.parent_id, params=flatten(ledger.identity))
 
     def catch_up(self) -> None:
         for name, run in self.ledger.runs.copy().items():
@@ -68,6 +78,31 @@ class Mirror:
                 self.set_status(PARENT, "RUNNING")
                 self._mirror(run)
                 self.mirrored[name] = run
+
+    def publish(self) -> None:
+        """Put the ledger's summary and report on the parent run, unless they are there already."""
+        summary, report = self.ledger.summary, self.ledger.report
+        present = {file.path: file.file_size for file in self.client.list_artifacts(self.parent_id)}
+        is_new = bool(summary.edition) and summary.edition != self.edition
+        if is_new or any(present.get(p.name) != p.stat().st_size for p in report.iterdir() if p.is_file()):
+            self.client.log_artifacts(self.parent_id, str(report))
+        if is_new:
+            points = {(name, len(self.ledger.looks)): value for name, value in summary.metrics.items()}
+            note = linked_to(self.parent_id, summary.tags[NOTE_TAG])[:MOST_TAG_CHARACTERS]
+            self.log(
+                self.parent_id, points, tags=summary.tags | {NOTE_TAG: note, PUBLISHED_TAG: summary.edition}
+            )
+            self.edition = summary.edition
+
+    def finish(self) -> None:
+        """Mirror the whole of a ledger whose job has ended."""
+        self.catch_up()
+        self.publish()
+        self.close("FINISHED")
+
+    def is_active(self, run_id: str) -> bool:
+        run = unless_missing(self.client.get_run, run_id)
+        return bool(run) and run.info.lifecycle_stage == "active"
 
     def close(self, status: str) -> None:
         """Nothing is left RUNNING: a run that was cut short is KILLED until the search resumes."""
@@ -105,7 +140,9 @@ class Mirror:
             self.client.log_artifacts(run_id, folder, under)
 
     def _mirror(self, run: Run) -> None:
+        lacks_files = False
         if run.name not in self.points:
+            lacks_files = run.name in self.ids and not self.client.list_artifacts(self.ids[run.name])
             self._introduce(run)
         run_id, logged = self.ids[run.name], self.points[run.name]
         points = {
@@ -114,11 +151,11 @@ class Mirror:
             for step, value in curve
         }
         new = {point: value for point, value in points.items() if point not in logged}
-        for name, step in new:
-            if name == _metric_name(run, "fid") and (grid := self.ledger.samples(run, step)).exists():
+        for name, step in points if lacks_files else new:
+            if name == _metric_name(run, "fid") and (grid := self.ledger.samples(run, step)):
                 with Image.open(grid) as picture:
                     self.client.log_image(run_id, picture, key="samples", step=step, synchronous=True)
-        if run.state == "complete" and (grid := self.ledger.samples(run, run.step)).exists():
+        if run.state == "complete" and (grid := self.ledger.samples(run, run.step)):
             self.log_files(run_id, {"samples.png": grid.read_bytes()})
         tags = {"state": run.state} | (
             {"error": run.error} if run.error or self.status[run.name] == "FAILED" else {}
@@ -133,17 +170,22 @@ class Mirror:
             for name in self.client.get_run(run_id).data.metrics:
                 logged |= {(name, point.step) for point in self.client.get_metric_history(run_id, name)}
         else:
-            run_id = self._create(
-                run.name, run.title, {"mlflow.parentRunId": self.parent_id, "role": run.role}
-            )
+            run_id = self._create(run.name, run.title, {PARENT_TAG: self.parent_id, "role": run.role})
         params = run.operator.parameters | {"operator": run.spec, "family": run.operator.name}
-        self.log(
-            run_id, params=params | {"seed": run.seed}, tags={"scored": self.protocol.describe(run.split)}
-        )
+        tags = {"scored": text} if (text := self.ledger.measured.get(run.split)) else {}
+        self.log(run_id, params=params | {"seed": run.seed}, tags=tags)
         with suppress(InputError):  # an operator with no weights at this size: its run fails and says why
-            plot = weights_png(run.operator, self.protocol.size)
+            plot = weights_png(run.operator, size_in(self.ledger.identity))
             self.log_files(run_id, {"weights.png": plot})
         self.points[run.name] = logged
+
+    def _find_runs(self) -> dict[str, Any]:
+        """By their names in the ledger. Those that were deleted in the UI come back."""
+        found = {run.data.tags[RUN_TAG]: run for run in runs_of(self.client, self.experiment_id, self.ledger)}
+        for run in found.values():
+            if run.info.lifecycle_stage == "deleted":
+                self.client.restore_run(run.info.run_id)
+        return found
 
     def _create(self, name: str, title: str, tags: dict[str, str]) -> str:
         tags = {SEARCH_TAG: self.ledger.id, RUN_TAG: name, "mlflow.source.name": "freqdiff", **tags}
@@ -166,13 +208,29 @@ def open_experiment(client: Any, name: str, store: Store) -> str:
     return found.experiment_id
 
 
-def runs_of(client: Any, experiment_id: str, ledger: Ledger) -> Iterator[Any]:
-    ours, token = f"tags.`{SEARCH_TAG}` = '{ledger.id}'", None
-    while True:
-        page = client.search_runs([experiment_id], ours, page_token=token)
-        yield from page
-        if not (token := page.token):
+def runs_of(client: Any, experiment_id: str, ledger: Ledger) -> list[Any]:
+    """One for each name. A deleted run counts only where no other has taken its place."""
+    ours = f"tags.`{SEARCH_TAG}` = '{ledger.id}'"
+    runs = list(page := client.search_runs([experiment_id], ours, ViewType.ALL))
+    while page.token:
+        runs += (page := client.search_runs([experiment_id], ours, ViewType.ALL, page_token=page.token))
+    runs.sort(key=lambda run: run.info.lifecycle_stage == "active")
+    return list({run.data.tags[RUN_TAG]: run for run in runs}.values())
+
+
+def rebuild_if_empty(store: Store) -> None:
+    """Give a home whose database was lost all of its finished jobs again, and their registered models."""
+    finished = [folder for folder in store.searches() if (folder / "report" / PAGE_FILE).exists()]
+    if not (finished and store.database and store.folder == store.home):
+        return
+    with store.lock():
+        if any(BESIDE_TAG in found.tags for found in store.connect().search_experiments(ViewType.ALL)):
             return
+        console.print(f"Rebuilding {store.database} from the ledgers.")
+        for folder in finished:
+            (mirror := Mirror(store, Ledger.read(folder))).finish()
+            if (folder / backup.FILE).exists():
+                backup.restore(mirror, backup.Backup.read(folder / backup.FILE).name, store)
 
 
 def _key(name: str) -> str:

@@ -14,16 +14,21 @@ from freqdiff.report import words
 from freqdiff.report.findings import WHITE, Findings
 from freqdiff.report.page import OVERVIEW_FILE, VERDICT_FILE, verdict_json
 from freqdiff.report.plots import weights_png
-from freqdiff.tracking.ledger import Look
-from freqdiff.tracking.mirror import Mirror
-from freqdiff.tracking.registry import BEST, CANDIDATE, download_operator, find_model
-from freqdiff.tracking.store import Store
+from freqdiff.tracking.backup import (
+    DISPLACED_TAG,
+    ORIGIN_TAG,
+    TESTS_TAG,
+    WHITE_VERSION,
+    back_up,
+    folder_of,
+    restore,
+)
+from freqdiff.tracking.ledger import Look, Summary
+from freqdiff.tracking.mirror import NOTE_TAG, Mirror
+from freqdiff.tracking.registry import BEST, CANDIDATE, operator_of
+from freqdiff.tracking.store import Store, linked_to, unless_missing
 from freqdiff.training.run import spec_among
 
-PUBLISHED_TAG, ORIGIN_TAG = "freqdiff.published", "freqdiff.origin"
-TESTS_TAG = "freqdiff.tests"
-DISPLACED_TAG, WHITE_VERSION = "freqdiff.displaced_version", "1"
-MOST_TAG_CHARACTERS = 8000  # MLflow's limit
 BASELINE_TEXT = "The baseline: `best` stays white noise until an operator beats it."
 
 
@@ -35,47 +40,33 @@ class Standing:
     renumbered: bool = False  # it was judged while the registry was away, at an error rate already spent
 
 
-def edition(findings: Findings) -> str:
-    """Changes whenever the findings do."""
+def summary_of(findings: Findings) -> Summary:
     trials = [(run.name, run.state) for run in findings.trials]
-    return digest(findings.candidate, findings.chosen, trials, verdict_json(findings))
-
-
-def publish_report(mirror: Mirror, findings: Findings, report: Path) -> None:
-    if mirror.parent_tags.get(PUBLISHED_TAG) == edition(findings):
-        return
-    mirror.client.log_artifacts(mirror.parent_id, str(report))
-    points, tags = {}, {PUBLISHED_TAG: edition(findings)}
+    summary = Summary(digest(findings.candidate, findings.chosen, trials, verdict_json(findings)))
     if findings.trials:
-        tags |= {"candidate": findings.candidate, "verdict": findings.verdict}
+        summary.tags = {"candidate": findings.candidate, "verdict": findings.verdict}
         for spec, title in (findings.candidate, "candidate"), (WHITE, "white"):
             if (mean := _test_mean(findings, spec)) is not None:
-                points[f"{title}_test_{findings.metric}", len(mirror.ledger.looks)] = mean
-    pictures = _picture(mirror.parent_id, OVERVIEW_FILE)
-    tags["mlflow.note.content"] = f"{_text(findings, words.verdict_lines(findings))}\n\n{pictures}"
-    mirror.log(mirror.parent_id, points, tags=tags)
+                summary.metrics[f"{title}_test_{findings.metric}"] = mean
+    summary.tags[NOTE_TAG] = f"{_text(findings, words.verdict_lines(findings))}\n\n{_picture(OVERVIEW_FILE)}"
+    return summary
 
 
-def publish_folder(mirror: Mirror, folder: Path, markdown: str, figures: Sequence[str]) -> None:
-    """Put a folder's files on the parent run, and show `markdown` and those figures on its page."""
-    if mirror.parent_tags.get(PUBLISHED_TAG) != digest(markdown):
-        mirror.client.log_artifacts(mirror.parent_id, str(folder))
-        pictures = " ".join(_picture(mirror.parent_id, f"{stem}.png") for stem in figures)
-        note = f"{pictures}\n\n{markdown}"[:MOST_TAG_CHARACTERS]
-        mirror.log(mirror.parent_id, tags={"mlflow.note.content": note, PUBLISHED_TAG: digest(markdown)})
+def summary_of_experiment(markdown: str, figures: Sequence[str]) -> Summary:
+    pictures = " ".join(_picture(f"{stem}.png") for stem in figures)
+    return Summary(digest(markdown), {NOTE_TAG: f"{pictures}\n\n{markdown}"})
 
 
-def enter_look(mirror: Mirror, store: Store, look: Look) -> bool:
-    """Give a look its place among its registered model's tests, which share one error rate.
+def enter_look(mirror: Mirror, store: Store, name: str, look: Look) -> bool:
+    """Give a look its place among the tests of the registered model `name`, which share one error rate.
 
     Returns whether that changed its number, and with it the error rate that it may spend.
     """
     ledger, before = mirror.ledger, look.number
     with store.lock():
-        model = _registered_model(mirror)
-        tests = json.loads(model.tags.get(TESTS_TAG, "{}"))
+        tests = json.loads(_registered_model(mirror, store, name).tags.get(TESTS_TAG, "{}"))
         ledger.number_looks(tests)
-        mirror.client.set_registered_model_tag(model.name, TESTS_TAG, json.dumps(tests))
+        mirror.client.set_registered_model_tag(name, TESTS_TAG, json.dumps(tests))
         ledger.save()
     return look.number != before
 
@@ -88,44 +79,47 @@ class Registration:
 
     def settle(self, mirror: Mirror) -> Standing:
         self.mirror, self.client = mirror, mirror.client
-        renumbered = self.look and enter_look(mirror, self.store, self.look)
         with self.store.lock():
-            holder = self._holder()
-            findings, standing = self.findings, self._standing(holder)
-            if renumbered:
-                return replace(standing, renumbered=True)
-            best = standing.best
-            version = self._existing(self._origin(findings.candidate))
-            if version and "settled" in version.tags:
-                return standing
-            duel = findings.duel_with(best)
-            if findings.verdict == "better" and duel is None and best != findings.candidate:
-                return replace(standing, must_meet_best=True)
-            version = version or self._create(findings.candidate)
-            self.client.set_registered_model_alias(self.name, CANDIDATE, version.version)
-            if findings.verdict == "better" and (duel is None or duel.verdict == "better"):
-                displaced = (
-                    holder.tags.get(DISPLACED_TAG, WHITE_VERSION)
-                    if best == findings.candidate
-                    else holder.version
-                )
-                self.client.set_model_version_tag(self.name, version.version, DISPLACED_TAG, displaced)
-                holder = version
-            elif findings.verdict == "worse" and best == findings.candidate:  # more seeds overturned its win
-                holder = self.client.get_model_version(
-                    self.name, holder.tags.get(DISPLACED_TAG, WHITE_VERSION)
-                )
-            self.client.set_registered_model_alias(self.name, BEST, holder.version)
-            self._describe_model(holder)
-            self.client.set_model_version_tag(self.name, version.version, "settled", "yes")
-            return self._standing(holder)
+            renumbered = self.look and enter_look(mirror, self.store, self.name, self.look)
+            standing = (
+                replace(self._standing(self._holder()), renumbered=True) if renumbered else self._enter()
+            )
+            back_up(mirror, self.name)
+        return standing
+
+    def _enter(self) -> Standing:
+        holder = self._holder()
+        findings, standing = self.findings, self._standing(holder)
+        best = standing.best
+        version = self._existing(self._origin(findings.candidate))
+        if version and "settled" in version.tags:
+            return standing
+        duel = findings.duel_with(best)
+        if findings.verdict == "better" and duel is None and best != findings.candidate:
+            return replace(standing, must_meet_best=True)
+        version = version or self._create(findings.candidate)
+        self.client.set_registered_model_alias(self.name, CANDIDATE, version.version)
+        if findings.verdict == "better" and (duel is None or duel.verdict == "better"):
+            displaced = (
+                holder.tags.get(DISPLACED_TAG, WHITE_VERSION)
+                if best == findings.candidate
+                else holder.version
+            )
+            self.client.set_model_version_tag(self.name, version.version, DISPLACED_TAG, displaced)
+            holder = version
+        elif findings.verdict == "worse" and best == findings.candidate:  # more seeds overturned its win
+            holder = self.client.get_model_version(self.name, holder.tags.get(DISPLACED_TAG, WHITE_VERSION))
+        self.client.set_registered_model_alias(self.name, BEST, holder.version)
+        self._describe_model(holder)
+        self.client.set_model_version_tag(self.name, version.version, "settled", "yes")
+        return self._standing(holder)
 
     def _standing(self, holder: Any) -> Standing:
-        operator = download_operator(self.client, holder)
+        operator = operator_of(self.client, holder, self.store)
         return Standing(spec_among(operator, None, self.findings.operators), operator)
 
     def _holder(self) -> Any:
-        if BEST not in _registered_model(self.mirror).aliases:
+        if BEST not in _registered_model(self.mirror, self.store, self.name).aliases:
             white = self._existing(self._origin(WHITE)) or self._create(WHITE)
             self.client.set_registered_model_alias(self.name, BEST, white.version)
         return self.client.get_model_version_by_alias(self.name, BEST)
@@ -140,7 +134,7 @@ class Registration:
 
     def _create(self, spec: str) -> Any:
         findings, run_id = self.findings, self.mirror.parent_id
-        folder = f"operators/{self._origin(spec)}"
+        folder = folder_of(self._origin(spec))
         with tempfile.TemporaryDirectory() as scratch:
             write_operator(findings.operators[spec], Path(scratch, OPERATOR_FILE))
             files = {OPERATOR_FILE: Path(scratch, OPERATOR_FILE).read_bytes()}
@@ -156,8 +150,8 @@ class Registration:
         if (mean := _test_mean(findings, spec)) is not None:
             tags[f"test_{findings.metric}"] = words.figure(mean)
         text = BASELINE_TEXT if spec == WHITE else _text(findings, words.evidence(findings))
-        pictures = " ".join(_picture(run_id, f"{folder}/{name}") for name in files if name.endswith(".png"))
-        description = f"`{spec}`\n\n{text}\n\n{pictures}"
+        pictures = " ".join(_picture(f"{folder}/{name}") for name in files if name.endswith(".png"))
+        description = linked_to(run_id, f"`{spec}`\n\n{text}\n\n{pictures}")
         return self.client.create_model_version(
             self.name, f"runs:/{run_id}/{folder}", run_id, tags, description=description
         )
@@ -170,11 +164,10 @@ class Registration:
         self.client.set_registered_model_tag(self.name, BEST, holder.tags["operator"])
 
 
-def _registered_model(mirror: Mirror) -> Any:
-    client, protocol = mirror.client, mirror.protocol
-    return find_model(client, protocol.name) or client.create_registered_model(
-        protocol.name, {"dataset": protocol.subject}
-    )
+def _registered_model(mirror: Mirror, store: Store, name: str) -> Any:
+    restore(mirror, name, store)
+    found = unless_missing(mirror.client.get_registered_model, name)
+    return found or mirror.client.create_registered_model(name, {"dataset": mirror.ledger.subject})
 
 
 def _test_mean(findings: Findings, spec: str) -> float | None:
@@ -186,5 +179,6 @@ def _text(findings: Findings, lines: list[str]) -> str:
     return "\n\n".join(lines + measured)
 
 
-def _picture(run_id: str, path: str) -> str:
-    return f"![{Path(path).stem}](get-artifact?run_uuid={run_id}&path={path})"
+def _picture(path: str) -> str:
+    """`linked_to` fills in the run."""
+    return f"![{Path(path).stem}](get-artifact?run_uuid=&path={path})"

@@ -1,18 +1,15 @@
 """Keeps MLflow up to date from a thread, so that a slow or absent server never holds up a search."""
 
-import sqlite3
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from textwrap import shorten
 from types import TracebackType
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from freqdiff.errors import FreqdiffError
 from freqdiff.progress import console
 from freqdiff.tracking.ledger import Ledger
-from freqdiff.tracking.store import Store, load_mlflow
-from freqdiff.training.protocol import AnyProtocol
+from freqdiff.tracking.store import Store, cause_of, quiet_mlflow, refusal, store_errors
 
 if TYPE_CHECKING:
     from freqdiff.tracking.mirror import Mirror
@@ -22,19 +19,19 @@ PAUSE_SECONDS = 3
 
 
 class Recorder:
-    def __init__(self, store: Store, ledger: Ledger, protocol: AnyProtocol) -> None:
-        load_mlflow()
-        from freqdiff.tracking.mirror import Mirror
-
-        self.store = store
-        self.behind = ""  # why the record lags, while it does
-        self._connect = lambda: Mirror(store, ledger, protocol)
+    def __init__(self, store: Store, ledger: Ledger) -> None:
+        self.store, self.ledger = store, ledger
+        self.behind = ""  # what to do about it, while the record lags
+        self._quiet = quiet_mlflow()
         self._mirror: Mirror | None = None
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
     def __enter__(self) -> Self:
+        self._quiet.__enter__()
+        import freqdiff.tracking.mirror  # noqa: F401 (two threads that import at once can deadlock)
+
         return self
 
     def follow(self) -> None:
@@ -43,6 +40,36 @@ class Recorder:
             self._thread.start()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            self._close(error)
+        finally:
+            self._quiet.__exit__(None, None, None)
+
+    def when_caught_up(self, action: Callable[["Mirror"], Result]) -> Result | None:
+        """Mirror all that is outstanding, then act. None if the server cannot be reached, or refuses us."""
+        from freqdiff.tracking.mirror import Mirror, rebuild_if_empty
+
+        with self._lock:
+            try:
+                if not self._mirror:
+                    rebuild_if_empty(self.store)
+                    self._mirror = Mirror(self.store, self.ledger)
+                self._mirror.catch_up()
+                result = action(self._mirror)
+            except BaseException as error:
+                self._mirror = None  # what reached the store is unknown: read it afresh
+                if not isinstance(error, store_errors()):
+                    raise
+                if not self.store.is_server:
+                    raise FreqdiffError(
+                        f"cannot write the record in {self.store}: {cause_of(error)}"
+                    ) from None
+                self._fall_behind(error)
+                return None
+            self.behind = ""
+            return result
+
+    def _close(self, error: BaseException | None) -> None:
         self._stopping.set()
         if self._thread.ident:
             self._thread.join()
@@ -53,35 +80,7 @@ class Recorder:
                 status = "FAILED" if isinstance(error, Exception) else "KILLED"
                 self.when_caught_up(lambda mirror: mirror.close(status))
         if self.behind and self.store.is_server:
-            console.print(
-                "The MLflow record is behind. Run the same command when the server is back: it catches up."
-            )
-
-    def when_caught_up(self, action: Callable[["Mirror"], Result]) -> Result | None:
-        """Mirror all that is outstanding, then act. None if the server cannot be reached."""
-        from mlflow.exceptions import MlflowException
-        from requests import RequestException
-        from sqlalchemy.exc import SQLAlchemyError
-
-        with self._lock:
-            try:
-                self._mirror = self._mirror or self._connect()
-                self._mirror.catch_up()
-                result = action(self._mirror)
-            except BaseException as error:
-                self._mirror = None  # what reached the store is unknown: read it afresh
-                if not isinstance(
-                    error, MlflowException | RequestException | SQLAlchemyError | sqlite3.Error
-                ):
-                    raise
-                if not self.store.is_server:
-                    raise FreqdiffError(
-                        f"cannot write the MLflow record: {shorten(str(error), 200)}"
-                    ) from None
-                self._fall_behind(error)
-                return None
-            self.behind = ""
-            return result
+            console.print(f"The MLflow record is behind: {self.behind} The same command then catches up.")
 
     def _follow(self) -> None:
         while not self._stopping.is_set():
@@ -92,9 +91,7 @@ class Recorder:
             self._stopping.wait(PAUSE_SECONDS)
 
     def _fall_behind(self, error: BaseException) -> None:
-        cause = shorten(str(error), 160) or type(error).__name__
         if not self.behind:
-            console.print(
-                f"MLflow is not taking the record ({cause}). The work goes on, and nothing is lost."
-            )
-        self.behind = cause
+            cause = (refusal(error) or cause_of(error)).rstrip(".")
+            console.print(f"MLflow is not taking the record: {cause}. The work goes on, and nothing is lost.")
+        self.behind = refusal(error) or "wait until the server is back."

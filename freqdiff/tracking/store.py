@@ -2,25 +2,39 @@
 
 import logging
 import os
+import re
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from textwrap import shorten
+from typing import Any, Self
+from urllib.parse import quote, unquote
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 
-from freqdiff.errors import InputError
-from freqdiff.files import atomically
+from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.files import atomically, is_writable
 from freqdiff.head import on_head
+from freqdiff.processes import environment
 from freqdiff.tracking.relocation import point_artifacts_at
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
 
 DEFAULT_HOME = "freqdiff-runs"
 VIEW = "freqdiff"  # names the saved layout of an experiment's runs table
 NO_OUTSIDE_REQUESTS = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
-# MLflow's own patience with a server that is down is minutes a call. Our record retries by itself.
-SHORT_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+UNLESS_SET = {
+    # MLflow's own patience with a server that is down is minutes a call. Our record retries by itself.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    # A pooled connection would outlive a database that is deleted or replaced under a running notebook.
+    "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+CREDENTIALS = "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
 
 
 @dataclass(frozen=True)
@@ -36,11 +50,21 @@ class Store:
         uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         if uri and not uri.startswith("databricks") and ("://" not in uri or uri.startswith("file:")):
             raise InputError(f"the tracking URI {uri!r} is a folder: use sqlite:///FILE or http://HOST:PORT.")
-        return cls(uri or f"sqlite:///{folder / 'mlflow.db'}", folder)
+        return cls(uri, folder) if uri else cls.within(folder)
+
+    @classmethod
+    def within(cls, home: Path) -> Self:
+        return cls(_sqlite_uri(home / "mlflow.db"), home)
 
     @property
     def database(self) -> Path | None:
-        return Path(self.uri.removeprefix("sqlite:///")) if self.uri.startswith("sqlite:///") else None
+        if not self.uri.startswith("sqlite:///"):
+            return None
+        return Path(unquote(self.uri.removeprefix("sqlite:///").partition("?")[0]))
+
+    @property
+    def folder(self) -> Path:
+        return self.database.absolute().parent if self.database else self.home
 
     @property
     def is_server(self) -> bool:
@@ -51,40 +75,147 @@ class Store:
         """Where new experiments keep their files. A server decides that for itself."""
         return None if self.is_server else self.folder / "artifacts"
 
+    @property
+    def exists(self) -> bool:
+        return not self.database or (self.database.is_file() and self.database.stat().st_size > 0)
+
+    def searches(self) -> list[Path]:
+        """The folders of the ledgers that it may be mended from."""
+        return sorted({folder for root in (self.home, self.folder) for folder in root.glob("searches/*/")})
+
     def require_existing(self) -> None:
-        if self.database and not self.database.is_file():
+        if not self.exists:
             raise InputError(
                 f"there is no MLflow record at {self.database}: give the --home of a search, "
                 "or set MLFLOW_TRACKING_URI to the tracking URI that it printed."
             )
 
-    def lock(self) -> FileLock:
-        """For steps that two drivers must not take at once: making the database, and moving an alias."""
-        return FileLock(self.folder / ".mlflow.lock")
+    def require_intact(self) -> None:
+        """MLflow would retry a damaged database for a minute, and then not say which file it is."""
+        if not (self.database and self.exists):
+            return
+        try:
+            with closing(sqlite3.connect(self.database, timeout=30)) as connection:
+                connection.execute("SELECT count(*) FROM sqlite_master")
+                (page_bytes,) = connection.execute("PRAGMA page_size").fetchone()
+            if self.database.stat().st_size % page_bytes:
+                raise sqlite3.DatabaseError("it ends in the middle of a page")
+        except sqlite3.OperationalError:
+            return  # it is busy or cannot be opened, which is no damage
+        except sqlite3.DatabaseError as error:
+            raise FreqdiffError(
+                f"{self.database} is damaged ({error}): move it away, and run this again to rebuild it "
+                "from the searches' ledgers."
+            ) from None
 
-    def connect(self) -> "MlflowClient":
-        if self.database and not self.database.exists():
-            # Its migrations take seconds, and a database that was cut short in them never opens again.
-            with atomically(self.database) as scratch:
-                load_mlflow()(f"sqlite:///{scratch}").search_experiments()
-        client = load_mlflow()(self.uri, self.uri)
-        if self.database and (self.folder / "artifacts").is_dir():
+    def lock(self) -> BaseFileLock:
+        """For steps that two drivers must not take at once: making the database, and moving an alias."""
+        return FileLock(self.folder / ".mlflow.lock", is_singleton=True)
+
+    def connect(self) -> Any:
+        self.require_intact()
+        with quiet_mlflow():
+            from mlflow import MlflowClient
+
+            if self.database and not self.exists:
+                # Its migrations take seconds, and a database that was cut short in them never opens again.
+                with atomically(self.database) as scratch:
+                    MlflowClient(_sqlite_uri(scratch)).search_experiments()
+            client = MlflowClient(self.uri, self.uri)
+        if self.database and any((self.folder / name).is_dir() for name in ("artifacts", "searches")):
             point_artifacts_at((self.folder / "artifacts").as_uri(), self.database)
         return client
 
-    @property
-    def folder(self) -> Path:
-        return self.database.absolute().parent if self.database else self.home
+    @contextmanager
+    def writable(self) -> Iterator["Store"]:
+        """This store, or a copy if it is read-only: a home that was moved needs its paths written again."""
+        if not self.database or (is_writable(self.folder) and os.access(self.database, os.W_OK)):
+            yield self
+            return
+        self.require_intact()
+        with tempfile.TemporaryDirectory() as scratch:
+            shutil.copyfile(self.database, Path(scratch, "mlflow.db"))
+            Path(scratch, "artifacts").symlink_to(self.folder / "artifacts")
+            yield self.within(Path(scratch))
+
+    @contextmanager
+    def reading(self) -> Iterator[Any]:
+        """A client, for a store that must exist. Its faults become errors of ours."""
+        self.require_existing()
+        with quiet_mlflow(), self.writable() as store:
+            try:
+                yield store.connect()
+            except store_errors() as error:
+                raise FreqdiffError(refusal(error) or f"cannot read {self}: {cause_of(error)}") from None
+
+    def __str__(self) -> str:
+        """Never the URI of a server, which may hold a password."""
+        return str(self.database or "the MLflow store")
 
 
-def load_mlflow() -> type["MlflowClient"]:
-    """Import MLflow, which reads its switches as it loads."""
-    os.environ.update(NO_OUTSIDE_REQUESTS)
-    for name, value in (SHORT_PATIENCE | {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}).items():
-        os.environ.setdefault(name, value)
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    from mlflow import MlflowClient
+@contextmanager
+def quiet_mlflow() -> Iterator[None]:
+    """MLflow imported, silent and offline. The caller's variables and loggers are given back afterwards."""
+    unset = {name: value for name, value in UNLESS_SET.items() if name not in os.environ}
+    with environment(NO_OUTSIDE_REQUESTS | unset), ExitStack() as undo:
+        import mlflow  # noqa: F401 (it reads its switches, and sets its loggers' levels, as it loads)
 
-    for name in "mlflow", "alembic":
-        logging.getLogger(name).setLevel(logging.ERROR)
-    return MlflowClient
+        for logger in map(logging.getLogger, ["mlflow", "alembic"]):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+def make_default_database() -> None:
+    """The one that a user's own MLflow calls go to. Two trials that make it at once crash in its migrations."""
+    with quiet_mlflow():
+        import mlflow
+
+        if not (store := Store(mlflow.get_tracking_uri(), Path.cwd())).exists:
+            store.connect()
+
+
+def store_errors() -> tuple[type[Exception], ...]:
+    from mlflow.exceptions import MlflowException
+    from requests import RequestException
+    from sqlalchemy.exc import SQLAlchemyError
+
+    return MlflowException, RequestException, SQLAlchemyError, sqlite3.Error
+
+
+def cause_of(error: BaseException) -> str:
+    return shorten(str(error), 200) or type(error).__name__
+
+
+def refusal(error: Any) -> str | None:
+    """What to tell users if a server is up, but turned us away."""
+    if hasattr(error, "get_http_status_code"):
+        status = error.get_http_status_code()
+    else:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+    if status not in (401, 403):
+        return None
+    hosts = " If it wants no login, start it with this host name in --allowed-hosts." if status == 403 else ""
+    return f"the MLflow server refused us ({status}): set {CREDENTIALS}, for a user who may use it.{hosts}"
+
+
+def unless_missing(get: Callable[..., Any], *arguments: str) -> Any:
+    """What one of the client's methods returns, or None if the store has no such run or model."""
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return get(*arguments)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+
+
+def linked_to(run_id: str, markdown: str) -> str:
+    """`markdown` with its pictures taken from this run's artifacts."""
+    return re.sub(r"(?<=get-artifact\?run_uuid=)\w*", run_id, markdown)
+
+
+def _sqlite_uri(path: Path) -> str:
+    # MLflow makes the URI's folder without unquoting it. With its slashes quoted too, it names no folder.
+    return "sqlite:///" + (quote(str(path), safe="") if re.search("[?%]", str(path)) else str(path))

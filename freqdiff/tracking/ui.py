@@ -10,19 +10,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.files import is_writable
 from freqdiff.processes import ending_new_children
-from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, VIEW, Store
+from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, VIEW, Store, quiet_mlflow
 
 HOST, USUAL_PORT = "127.0.0.1", 5000
 
 
 def links(store: Store, address: str) -> dict[str, str]:
     """The newest experiment first. Without `workflowType` the UI opens on its GenAI view."""
-    client, view = store.connect(), "?workflowType=machine_learning"
+    with store.reading() as client:
+        experiments = client.search_experiments()
+    view = "?workflowType=machine_learning"
     table = f"{view}&viewStateShareKey={VIEW}"
     runs = {
         f"Runs on {found.name}": f"{address}/#/experiments/{found.experiment_id}/runs{table}"
-        for found in client.search_experiments()
+        for found in experiments
         if f"mlflow.sharedViewState.{VIEW}" in found.tags
     }
     return runs | {"Best operators": f"{address}/#/models{view}"}
@@ -31,8 +34,18 @@ def links(store: Store, address: str) -> dict[str, str]:
 @contextmanager
 def serving(store: Store, port: int | None) -> Iterator[tuple[subprocess.Popen[bytes], dict[str, str]]]:
     """Yield the server, once it answers, and its links."""
+    if not store.exists and store.searches() and is_writable(store.folder):
+        with quiet_mlflow():
+            from freqdiff.tracking.mirror import rebuild_if_empty
+
+            rebuild_if_empty(store)
     store.require_existing()
-    port = free_port(port)
+    with store.writable() as served, _server(served, free_port(port)) as found:
+        yield found
+
+
+@contextmanager
+def _server(store: Store, port: int) -> Iterator[tuple[subprocess.Popen[bytes], dict[str, str]]]:
     command = [
         sys.executable,
         "-m",

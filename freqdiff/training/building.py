@@ -11,13 +11,14 @@ from torch import nn
 
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.data.treatment import Treatment
-from freqdiff.diffusion.process import Process
+from freqdiff.diffusion.process import Clip, Process
 from freqdiff.diffusion.recipes import PREDICTING
 from freqdiff.diffusion.spectral import Spectral
 from freqdiff.errors import InputError
-from freqdiff.noise.operator import Operator
+from freqdiff.files import read_json
+from freqdiff.noise.operator import Operator, Size
 from freqdiff.noise.schedule import Schedule
-from freqdiff.processes import keep_freed_memory
+from freqdiff.settings.own import pipeline_around
 from freqdiff.settings.sections import Settings
 from freqdiff.training.randomness import derive_seed
 
@@ -27,22 +28,26 @@ Weights = dict[str, np.ndarray]
 
 
 def new_process(settings: Settings, operator: Operator, spectrum: Spectrum, pictures: bool = True) -> Process:
-    schedule, config = schedule_for(settings), settings.own.scheduler_config
-    predicting = PREDICTING[config.get("prediction_type", "epsilon")]
-    recipe = Spectral() if settings.recipe == "spectral" else predicting
+    schedule, prediction, clip = read_scheduler(settings)
+    recipe = Spectral() if settings.recipe == "spectral" else PREDICTING[prediction]
     corrupted = Treatment.of(settings.band, spectrum.mean.shape[1:]).leaves_corruption
-    bounded = pictures and config.get("clip_sample", True) and not corrupted
-    return Process(
-        operator, spectrum, schedule, recipe, settings.band.omitted, bounded, settings.train.as_sampled
-    )
+    bounded = pictures and clip is not None and not corrupted
+    omitted, as_sampled = settings.band.omitted, settings.train.as_sampled
+    return Process(operator, spectrum, schedule, recipe, omitted, bounded, as_sampled, clip or Clip())
 
 
-def schedule_for(settings: Settings) -> Schedule:
+def read_scheduler(settings: Settings) -> tuple[Schedule, str, Clip | None]:
+    """The schedule, what the network predicts, and how samples are kept in range."""
     if not settings.own.scheduler:
-        return Schedule.linear()
-    from freqdiff.diffusion.configs import build_scheduler, schedule_of
+        return Schedule.linear(), "epsilon", Clip()
+    from freqdiff.diffusion.configs import build_scheduler, clip_of, prediction_of, schedule_of
 
-    return schedule_of(build_scheduler(settings.own.scheduler_config))
+    scheduler = build_scheduler(settings.own.scheduler_config)
+    if (clip := clip_of(scheduler)) not in (None, Clip()) and settings.band.omit:
+        raise InputError(
+            "--omit keeps samples in range its own way: drop thresholding and clip_sample_range."
+        )
+    return schedule_of(scheduler), prediction_of(scheduler), clip
 
 
 def new_network(
@@ -52,7 +57,6 @@ def new_network(
     from freqdiff.diffusion.lean import lean
     from freqdiff.diffusion.network import Denoiser, standard_unet, zeroed
 
-    keep_freed_memory(device.type)
     unshuffle, config = settings.network.unshuffle, settings.own.unet_config
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
@@ -67,13 +71,15 @@ def new_network(
     return Denoiser(lean(unet), unshuffle).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def check_own_model(settings: Settings, shape: tuple[int, ...]) -> None:
-    """Refuse now what would otherwise fail in every trial."""
-    schedule_for(settings)
+def check_own_model(settings: Settings, channels: int | None, size: Size) -> None:
+    """Refuse now what would otherwise fail in every trial. `channels` is None while it is unknown."""
+    read_scheduler(settings)
     if (config := settings.own.unet_config) is None:
         return
-    network: Any = new_network(settings, shape[0], torch.device("cpu"))
-    built, needed = network.unet.config, shape[0] * settings.network.unshuffle**2
+    network: Any = new_network(settings, channels or 1, torch.device("cpu"))
+    built, unshuffled = network.unet.config, settings.network.unshuffle**2
+    shape = channels or built.in_channels // unshuffled, *size
+    needed = shape[0] * unshuffled
     if (built.in_channels, built.out_channels) != (needed, needed):
         raise InputError(
             f"--unet takes {built.in_channels} channels and gives {built.out_channels}, "
@@ -97,14 +103,24 @@ def starting_weights(settings: Settings) -> tuple[Weights, str]:
     from freqdiff.diffusion.configs import read_weights
 
     path = Path(str(settings.own.weights))
-    if (index := path / "model_index.json").is_file():
-        process = json.loads(json.loads(index.read_bytes()).get("process") or "{}")
-        if process.get("settings", {}).get("recipe") == "spectral":
-            raise InputError(
-                f"--weights {path} were trained under the spectral recipe, and predict neither ε nor v."
-            )
+    if _recipe_of(path) == "spectral":
+        raise InputError(
+            f"--weights {path} were trained under the spectral recipe, and predict neither ε nor v."
+        )
     weights = read_weights(path, settings.own.unet_config or {})
     total = hashlib.sha256()
     for value in weights.values():
         total.update(value.tobytes())
     return weights, total.hexdigest()[:12]
+
+
+def _recipe_of(weights: Path) -> str | None:
+    """What freqdiff noted in a network that it exported, or in the pipeline around it."""
+    from freqdiff.diffusion.configs import RECIPE_KEY
+
+    if pipeline := pipeline_around(weights):
+        process = json.loads(read_json(pipeline / "model_index.json").get("process") or "{}")
+        if recipe := process.get("settings", {}).get("recipe"):
+            return recipe
+    config = (weights if weights.is_dir() else weights.parent) / "config.json"
+    return read_json(config).get(RECIPE_KEY) if config.is_file() else None

@@ -10,7 +10,7 @@ from textwrap import shorten
 from typing import Any
 
 from freqdiff.errors import InputError
-from freqdiff.files import atomically
+from freqdiff.files import atomically, require_writable
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,9 @@ class Checkpoints:
                 shutil.rmtree(self._file(run).parent)  # with what a killed writer left
 
     def check_writable(self) -> None:
+        if not self._on_s3:
+            require_writable(Path(str(self.root)), "--storage")
+            return
         try:
             self.write("probe", b"probe")
         except Exception as error:  # botocore's errors share no other base

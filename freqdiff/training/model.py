@@ -15,16 +15,17 @@ from freqdiff.data.spectrum import Spectrum
 from freqdiff.data.units import Units
 from freqdiff.diffusion.process import Process
 from freqdiff.errors import Diverged, InputError
-from freqdiff.files import folder_atomically, read_stamped, stamp, write_json
+from freqdiff.files import folder_atomically, read_json, stamp, unstamped, write_json
 from freqdiff.noise.forms import OPERATOR_FILE, read_operator, write_operator
 from freqdiff.noise.operator import Operator
+from freqdiff.settings.own import with_scheduler_as_ddpm
 from freqdiff.settings.sections import Settings
 from freqdiff.training.building import new_network, new_process
 from freqdiff.training.randomness import derive_seed
 from freqdiff.training.reading import Finish
 from freqdiff.training.run import Report
 
-FORMAT = "model", 3
+FORMAT = "model", 4
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 SPECTRUM_FILE = "spectrum.safetensors"
@@ -121,4 +122,8 @@ def read_about(folder: Path) -> dict[str, Any]:
     """A saved model's settings and origin."""
     if not (folder / MODEL_FILE).is_file():
         raise InputError(f"{folder} is not a model: give the folder that `freqdiff train --out` wrote.")
-    return read_stamped(folder / MODEL_FILE, *FORMAT)
+    content = read_json(folder / MODEL_FILE)
+    about = unstamped(content, str(folder / MODEL_FILE), *FORMAT)
+    if content["version"] < 4:
+        about["settings"] = with_scheduler_as_ddpm(about["settings"])
+    return about

@@ -2,10 +2,11 @@
 
 import math
 import random
+import site
 import sys
+import sysconfig
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +24,8 @@ from freqdiff.training.run import Report, Run
 
 Objective = Callable[[Operator, int], Any]
 SCORE = "score"
+SEEDS = 2**31  # every library takes a seed below this
+LARGEST_SCORE = 1e100  # a larger one is a stand-in for infinity, and its square would overflow
 SECONDS_BETWEEN_REPORTS = 1
 SPLIT: ContextVar[str | None] = ContextVar("split", default=None)  # of the run whose objective is running
 
@@ -48,7 +51,7 @@ class ObjectiveTask:
         operator = run.operator.fixed_at(self.size) if self.size else run.operator
         for step, scores in enumerate(_scores(objective, operator, run), 1):
             for name, value in scores.items():
-                if math.isfinite(value):
+                if abs(value) < LARGEST_SCORE:
                     curves.setdefault(name, []).append((step, value))
             run = replace(run, step=step, seconds=time.monotonic() - started)
             if time.monotonic() - reported > SECONDS_BETWEEN_REPORTS:
@@ -56,30 +59,40 @@ class ObjectiveTask:
                 reported = time.monotonic()
         if not run.step:
             raise InputError("the objective yielded no score.")
-        if math.isfinite(scores[SCORE]):
+        if abs(scores[SCORE]) < LARGEST_SCORE:
             yield Report(replace(run, state="complete", curves=curves))
         else:
             yield Report(replace(run, state="diverged", curves=curves, error=f"its score is {scores[SCORE]}"))
 
 
 def _scores(objective: Objective, operator: Operator, run: Run) -> Iterator[dict[str, float]]:
-    seed = run.seed % 2**31  # which every library takes
     # So that a reused worker's last run leaves no trace.
     for seeder in random.seed, np.random.seed, torch.manual_seed:
-        seeder(seed)
+        seeder(run.seed)
     before = SPLIT.set(run.split)
     try:
-        answer = objective(operator, seed)
+        answer = objective(operator, run.seed)
         yield from map(_named, _to_its_end(answer) if isinstance(answer, Iterator) else [answer])
     except Diverged:  # from our samplers or metrics
         yield {SCORE: math.nan}
+    except SystemExit as error:  # which would end the worker, as if the machine had killed it
+        raise _located(RuntimeError(f"the objective called sys.exit({error.code!r})"), error) from error
     except Exception as error:
-        frames = [frame for frame in extract_tb(error.__traceback__) if frame.filename != __file__]
-        if frames:
-            error.add_note(f"{Path(frames[0].filename).name}, line {frames[0].lineno}")
-        raise
+        raise _located(error, error)  # noqa: B904 (it is the same error)
     finally:
         SPLIT.reset(before)
+        # A script's MLflow run ends with its process, but this process goes on to the next trial.
+        while (mlflow := sys.modules.get("mlflow")) and mlflow.active_run():
+            mlflow.end_run()
+
+
+def _located(error: Exception, origin: BaseException) -> Exception:
+    """`error` with a note of the last line of the user's own code that `origin` passed through."""
+    frames = [frame for frame in extract_tb(origin.__traceback__) if frame.filename != __file__]
+    libraries = sysconfig.get_path("stdlib"), *site.getsitepackages(), str(Path(__file__).parents[1])
+    if own := [frame for frame in frames if not frame.filename.startswith(libraries)] or frames[:1]:
+        error.add_note(f"{Path(own[-1].filename).name}, line {own[-1].lineno}")
+    return error
 
 
 def _to_its_end(answers: Any) -> Iterator[Any]:
@@ -94,10 +107,12 @@ def _named(answer: Any) -> dict[str, float]:
     named[SCORE] = named.get(SCORE, named.get("fid"))
     numbers = {}
     for name, value in named.items():
-        with suppress(
-            TypeError, ValueError, RuntimeError
-        ):  # anything else beside the score is the user's own
+        try:
             numbers[str(name)] = float(value)
+        except OverflowError:
+            numbers[str(name)] = math.inf
+        except (TypeError, ValueError, RuntimeError):
+            continue  # anything else beside the score is the user's own
     if SCORE not in numbers:
         raise InputError(
             f"the objective should give a number, or numbers by name with a 'score' or 'fid', "

@@ -2,24 +2,36 @@
 
 import json
 from base64 import b64decode, b64encode
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import DDPMScheduler, DiffusionPipeline, ImagePipelineOutput, UNet2DModel
+from diffusers import (
+    DDIMScheduler,
+    DDPMScheduler,
+    DiffusionPipeline,
+    DPMSolverMultistepScheduler,
+    ImagePipelineOutput,
+    SchedulerMixin,
+    UNet2DModel,
+)
 from safetensors.torch import load, save
 
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.diffusion.configs import build_scheduler
+from freqdiff.diffusion.configs import CLIP_KEYS, RECIPE_KEY, build_scheduler, clip_of, prediction_of
 from freqdiff.diffusion.network import Denoiser
+from freqdiff.diffusion.process import Clip
 from freqdiff.errors import InputError
-from freqdiff.files import folder_atomically, require_empty, stamp, unstamped
+from freqdiff.files import folder_atomically, read_json, require_empty, stamp, unstamped
 from freqdiff.noise.forms import OPERATOR_FILE, operator_from_json, operator_json, write_operator
+from freqdiff.settings.own import SPECTRAL_PREDICTION, with_scheduler_as_ddpm
+from freqdiff.settings.presets import override
 from freqdiff.settings.sections import Settings
 from freqdiff.training.grid import viewable
 from freqdiff.training.model import Model
 
-FORMAT = "pipeline", 2
+FORMAT = "pipeline", 3
 LOADER = '''"""Load this folder with DiffusionPipeline.from_pretrained(folder, trust_remote_code=True)."""
 
 import freqdiff
@@ -28,16 +40,34 @@ import freqdiff
 class FreqdiffPipeline(freqdiff.ShapedNoisePipeline):
     pass
 '''
+# The scheduler that stands for each of our samplers.
+SCHEDULERS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "ddpm": (DDPMScheduler, {}),
+    "ddim": (DDIMScheduler, {}),
+    "dpm_solver": (DPMSolverMultistepScheduler, {"algorithm_type": "dpmsolver++", "solver_order": 2}),
+    "sde_dpm_solver": (DPMSolverMultistepScheduler, {"algorithm_type": "sde-dpmsolver++", "solver_order": 2}),
+}
+OWN_SPACINGS = "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas"
 
 
 class ShapedNoisePipeline(DiffusionPipeline):
-    """Called like `DDPMPipeline`, which would start from white noise and add more of it."""
+    """Called like `DDPMPipeline`, which would start from white noise and add more of it.
 
-    def __init__(self, unet: UNet2DModel, scheduler: DDPMScheduler, process: str = "") -> None:
+    Its scheduler only chooses the sampler: a scheduler's own steps would add white noise too.
+    """
+
+    def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin, process: str = "") -> None:
         """`process` is JSON, and part of the config so that `save_pretrained` keeps it."""
         super().__init__()
+        content = json.loads(process or "{}")
+        about = unstamped(content, "the pipeline's process", *FORMAT)
+        if content["version"] < 3:
+            about["settings"] = with_scheduler_as_ddpm(about["settings"])
+            if type(scheduler) is DDPMScheduler:  # which these were saved with, whatever their sampler
+                scheduler = _scheduler_for(_settings(about))
+        unet.register_to_config(**{RECIPE_KEY: about["settings"]["recipe"]})
         self.register_modules(unet=unet, scheduler=scheduler)
-        self.register_to_config(process=process)
+        self.register_to_config(process=json.dumps(stamp(*FORMAT, about)))
 
     def __call__(
         self,
@@ -48,17 +78,13 @@ class ShapedNoisePipeline(DiffusionPipeline):
         return_dict: bool = True,
     ) -> Any:
         """`np` and `pt` give pictures on [0, 1], as diffusers does, and other data in its original units."""
-        about = unstamped(json.loads(self.config.process), "the pipeline's process", *FORMAT)
-        settings = Settings.checked(about["settings"], "the pipeline's settings")
-        network = Denoiser(self.unet, settings.network.unshuffle)
-        spectrum = Spectrum(**load(b64decode(about["spectrum"])))
-        model = Model.of(network, operator_from_json(about["operator"]), spectrum, settings, about)
+        model = self._model()
         if model.units and output_type == "pil":
             raise InputError('this model draws values, not pictures: pass output_type="np" or "pt".')
         if isinstance(generator, list):
             raise InputError("give this pipeline one generator for the batch, not one for each image.")
         seed = torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu")
-        steps = num_inference_steps or settings.eval.confirmation_steps
+        steps = num_inference_steps or model.settings.eval.confirmation_steps
         images = torch.cat([model.images(signal) for signal in model.batches(batch_size, int(seed), steps)])
         if output_type == "pil":
             result: Any = viewable(images)
@@ -66,6 +92,35 @@ class ShapedNoisePipeline(DiffusionPipeline):
             result = images if model.units else images / 255
             result = result if output_type == "pt" else result.permute(0, 2, 3, 1).numpy()
         return ImagePipelineOutput(images=result) if return_dict else (result,)
+
+    @classmethod
+    def load_config(cls, *arguments: Any, **options: Any) -> Any:
+        """`from_pretrained` calls this. Whoever names this class has no need of the folder's code."""
+        return super().load_config(*arguments, **options) | {"_class_name": cls.__name__}
+
+    def save_config(self, save_directory: Any, **options: Any) -> None:
+        """`save_pretrained` calls this. With a class of its own named, no stock pipeline takes the folder."""
+        super().save_config(save_directory, **options)
+        index = Path(save_directory, self.config_name)
+        index.write_text(
+            json.dumps(read_json(index) | {"_class_name": ["pipeline", "FreqdiffPipeline"]}, indent=2)
+        )
+        index.with_name("pipeline.py").write_text(LOADER)
+        operator = operator_from_json(json.loads(self.config.process)["operator"])
+        write_operator(operator, index.with_name(OPERATOR_FILE))
+
+    def _model(self) -> Model:
+        """Built for each call, since users may replace the scheduler or the network at any time."""
+        about = json.loads(self.config.process)
+        settings = override(_settings(about), {"eval.sampler": _sampler_of(self.scheduler)})
+        _require_same_training(self.scheduler, trained := _scheduler_for(settings))
+        network = Denoiser(self.unet, settings.network.unshuffle)
+        spectrum = Spectrum(**load(b64decode(about["spectrum"])))
+        model = Model.of(network, operator_from_json(about["operator"]), spectrum, settings, about)
+        if (clip := clip_of(self.scheduler)) == clip_of(trained):
+            return model
+        bounded = clip is not None and model.units is None
+        return replace(model, process=replace(model.process, bounded=bounded, clip=clip or Clip()))
 
 
 def export_model(model: Model, out: Path) -> None:
@@ -79,12 +134,56 @@ def export_model(model: Model, out: Path) -> None:
     network: Any = model.network
     unet, size = network.unet.to(memory_format=torch.contiguous_format), model.process.spectrum.mean.shape[1:]
     unet.register_to_config(sample_size=[side // network.unshuffle for side in size])
-    scheduler = build_scheduler(model.settings.own.scheduler_config)
+    pipeline = ShapedNoisePipeline(unet, _scheduler_for(model.settings), json.dumps(stamp(*FORMAT, process)))
     with folder_atomically(out) as draft:
-        ShapedNoisePipeline(unet, scheduler, json.dumps(stamp(*FORMAT, process))).save_pretrained(draft)
-        index = json.loads((draft / "model_index.json").read_bytes()) | {
-            "_class_name": ["pipeline", "FreqdiffPipeline"]
-        }
-        (draft / "model_index.json").write_text(json.dumps(index, indent=2))
-        (draft / "pipeline.py").write_text(LOADER)
-        write_operator(model.process.operator, draft / OPERATOR_FILE)
+        pipeline.save_pretrained(draft)
+
+
+def _settings(about: dict[str, Any]) -> Settings:
+    return Settings.checked(about["settings"], "the pipeline's settings")
+
+
+def _scheduler_for(settings: Settings) -> Any:
+    """The class of the model's sampler, with the schedule that it was trained on."""
+    trained, (kind, options) = (
+        build_scheduler(settings.own.scheduler_config),
+        SCHEDULERS[settings.eval.sampler],
+    )
+    alpha_bar = trained.alphas_cumprod.double()
+    betas = 1 - alpha_bar / torch.cat([alpha_bar.new_ones(1), alpha_bar[:-1]])
+    scheduler = kind(
+        num_train_timesteps=len(betas),
+        trained_betas=betas.tolist() if settings.own.scheduler else None,
+        prediction_type=SPECTRAL_PREDICTION if settings.recipe == "spectral" else prediction_of(trained),
+        **options,
+    )
+    clipping = {"clip_sample": True} | {
+        key: trained.config[key] for key in CLIP_KEYS if key in trained.config
+    }
+    # Or `from_config` would take them for defaults, and drop them.
+    defaults = [key for key in scheduler.config.get("_use_default_values", []) if key not in clipping]
+    scheduler.register_to_config(**clipping, _use_default_values=defaults)
+    return scheduler
+
+
+def _sampler_of(scheduler: Any) -> str:
+    config = scheduler.config
+    for sampler, (kind, options) in SCHEDULERS.items():
+        if type(scheduler) is kind and all(config[key] == value for key, value in options.items()):
+            if spacing := next(filter(config.get, OWN_SPACINGS), None):
+                raise InputError(f"this pipeline spaces its steps evenly in log σ: turn {spacing} off.")
+            return sampler
+    raise InputError(
+        f"this {type(scheduler).__name__} cannot sample with shaped noise: use DDPMScheduler, DDIMScheduler, "
+        "or DPMSolverMultistepScheduler of order 2 with dpmsolver++ or sde-dpmsolver++."
+    )
+
+
+def _require_same_training(scheduler: Any, trained: Any) -> None:
+    theirs, ours = scheduler.alphas_cumprod.cpu().float(), trained.alphas_cumprod
+    same_schedule = theirs.shape == ours.shape and torch.allclose(theirs, ours, rtol=1e-3, atol=1e-7)
+    if not same_schedule or scheduler.config.prediction_type != trained.config.prediction_type:
+        raise InputError(
+            "this scheduler's βs or prediction_type are not those that the network was trained with: "
+            "make it with from_config(pipeline.scheduler.config)."
+        )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from freqdiff.data.dataset import Dataset
@@ -66,7 +66,12 @@ class Protocol:
         """`operator` for these images, or an error if no model could train with it."""
         operator = operator.fixed_at(self.size, self.spectrum().power)
         operator.trainable(*self.size, kept_frequencies(self.settings.band.omitted, *self.size))
-        return operator
+        return self.recorded(operator)
+
+    def recorded(self, operator: Operator) -> Operator:
+        """`operator` with the size, recipe and schedule that it is tried under."""
+        recipe, scheduler = self.settings.recipe, self.settings.own.scheduler
+        return replace(operator.fixed_at(self.size), recipe=recipe, scheduler=scheduler)
 
     def describe(self, split: str) -> str:
         """What a figure on this split must carry. Figures that differ in it are never ranked together."""
@@ -101,12 +106,14 @@ class OwnProtocol:
     fingerprint: str
     settings: Settings
     images: Protocol | None
+    search_name: str | None = None  # stands for what the code does not show, such as the files that it reads
     metric = SCORE
 
     def as_json(self) -> dict[str, Any]:
         data = self.images.as_json()["data"] if self.images else {"name": self.subject}
         size = self.size and list(self.size)
         objective = {"name": self.function, "code": self.fingerprint}
+        objective |= {"search_name": self.search_name} if self.search_name else {}
         return {"method": METHOD, "data": data, "size": size, "objective": objective}
 
     @property
@@ -119,12 +126,15 @@ class OwnProtocol:
 
     @property
     def name(self) -> str:
-        names = dict.fromkeys([self.subject, self.function])
+        names = dict.fromkeys(filter(None, [self.subject, self.function, self.search_name]))
         return f"{slug('-'.join(names))}-{digest(self.as_json())[:8]}"
 
     @property
     def budget(self) -> str:
         return f"your objective {self.function}"
+
+    def recorded(self, operator: Operator) -> Operator:
+        return operator.fixed_at(self.size) if self.size else operator
 
     def describe(self, split: str) -> str:
         return f"the last that {self.function} gave{', on a fresh seed' * (split == 'test')}; lower is better"

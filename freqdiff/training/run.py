@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from freqdiff.user_code import names_a_file
@@ -49,9 +50,22 @@ class Run:
         """Whether running it again would change nothing. A failure may have been the machine's fault."""
         return self.state in ("complete", "diverged")
 
+    @property
+    def exploratory(self) -> bool:
+        """Whether its operator is a guess, which may be one that the training cannot take."""
+        return self.role in ("trial", "control") and self.spec != "white"
+
     def score(self, metric: str) -> float | None:
         """The final value, which only a complete run has."""
         return self.curves[metric][-1][1] if self.state == "complete" else None
+
+
+@dataclass(frozen=True)
+class WrittenFile:
+    """What a user's objective wrote on a node that shares no folder with the driver."""
+
+    path: Path  # the node's name, and then the path that the objective used
+    content: bytes
 
 
 @dataclass(frozen=True)
@@ -61,12 +75,13 @@ class Report:
     run: Run
     samples_png: bytes | None = None
     weights: bytes | None = None  # as safetensors, at the end of a run that trains a final model
+    file: WrittenFile | None = None
 
 
 def saved_form(operator: "Operator") -> str:
     from freqdiff.noise.forms import operator_json
 
-    return json.dumps(operator_json(operator)) if operator.table else ""
+    return json.dumps(operator_json(replace(operator, recipe=None))) if operator.table else ""
 
 
 def spec_among(operator: "Operator", size: tuple[int, int] | None, named: Mapping[str, "Operator"]) -> str:

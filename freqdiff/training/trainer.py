@@ -70,7 +70,10 @@ class Trainer:
         # Operator and recipe act outside the compiled part, so all operators share one compilation.
         self.compiled = device.type == "cuda" and settings.run.compile
         self.learner: nn.Module = Learner(self.network, _compiled_ask() if self.compiled else ask)
+        if self.compiled:
+            torch.backends.cudnn.benchmark = True
         if self.team.size > 1:
+            torch._dynamo.config.optimize_ddp = False  # which would cut the graph at every gradient bucket
             self.learner = DistributedDataParallel(self.learner)
 
     def step(self) -> Tensor:
@@ -169,6 +172,4 @@ def _resident(images: np.ndarray, device: torch.device) -> Tensor:
 @cache
 def _compiled_ask() -> Callable[..., Tensor]:
     """Forward and backward as CUDA graphs. Inductor's disk cache shares the compilation between trials."""
-    torch.backends.cudnn.benchmark = True
-    torch._dynamo.config.optimize_ddp = False  # which would cut the graph at every gradient bucket
     return torch.compile(ask, mode="reduce-overhead", fullgraph=True, dynamic=False)

@@ -5,11 +5,13 @@ import json
 import math
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from freqdiff.data.spectrum import Spectrum
@@ -48,7 +50,11 @@ class Task:
         """The first worker's reports. Any others yield only their last."""
         torch.set_num_threads(self.threads)
         try:
-            yield from Trial(self, run)
+            # Dropout draws from the global generators, and `train` may run in a user's own process.
+            with torch.random.fork_rng(
+                devices=[torch.cuda.current_device()] if self.device == "cuda" else []
+            ):
+                yield from Trial(self, run)
             if self.checkpoints.root is None:  # out of the driver's reach
                 self.checkpoints.delete(run.name)
         finally:
@@ -71,7 +77,8 @@ class Trial:
         self.clock = self.saved_at = time.monotonic()
         # The first worker's checkpoint goes to all, since they may share no disk.
         if saved := self.team.gather(task.checkpoints.read(run.name) if self.team.leads else None)[0]:
-            self._restore(saved)
+            with suppress(SafetensorError):  # a damaged checkpoint costs only the steps that it held
+                self._restore(saved)
 
     def __iter__(self) -> Iterator[Report]:
         try:

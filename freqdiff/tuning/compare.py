@@ -7,26 +7,31 @@ from freqdiff.errors import InputError
 from freqdiff.noise.families import White
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.report.findings import WHITE, WHITE_TITLE, Findings
-from freqdiff.tracking.registry import AnyOperator, find_operator
+from freqdiff.tracking.ledger import Ledger
+from freqdiff.tracking.registry import AnyOperator
 from freqdiff.training.run import spec_among
 from freqdiff.tuning.confirmation import Confirmation
+from freqdiff.tuning.job import Job
 from freqdiff.tuning.plan import Plan, comparison_plan
+from freqdiff.tuning.prepared import Prepared
 from freqdiff.tuning.repeat import comparison_files
 from freqdiff.tuning.request import Location, Options, Request
 from freqdiff.tuning.results import Comparison
-from freqdiff.tuning.session import Session
+from freqdiff.tuning.session import Session, locate
 
 UNKNOWN_SIZE = 0, 0  # no operator was searched at it, so each shows its size and carry
 
 
-class Compare:
+class Compare(Job):
     """The baseline is white noise if that is among the operators or only one is given, else the first."""
 
     def __init__(
         self, dataset: Location, operators: Sequence[AnyOperator], seeds: int | None, options: Options
     ) -> None:
-        self.request = request = Request.check(dataset, options, flags={"confirm.seeds": seeds})
-        self.operators = [find_operator(operator, request.store) for operator in operators]
+        self.request = request = Request.check(
+            dataset, options, {"confirm.seeds": seeds}, operators=operators
+        )
+        self.operators = request.operators
         self._sides(self.operators, UNKNOWN_SIZE)
         if request.settings.confirm.skipped:
             raise InputError("a comparison needs --seeds 2 or more.")
@@ -34,14 +39,19 @@ class Compare:
     def plan(self) -> Plan:
         return comparison_plan(self.request, *self._sides(self.operators, UNKNOWN_SIZE)[:2])
 
-    def run(self) -> Comparison:
-        prepared, settings = self.request.prepare(), self.request.settings
-        protocol = prepared.protocol
-        challengers, baseline, named = self._sides(list(map(protocol.fitted, self.operators)), protocol.size)
-        question: dict[str, Any] = {"challengers": challengers, "baseline": baseline}
+    def prepare(self) -> Prepared:
+        protocol = (prepared := self.request.prepare()).protocol
+        self.sides = self._sides(list(map(protocol.fitted, self.operators)), protocol.size)
+        challengers, baseline, named = self.sides
+        self.question: dict[str, Any] = {"challengers": challengers, "baseline": baseline}
         if tables := sorted(operator.table.fingerprint for operator in named.values() if operator.table):
-            question["tables"] = tables
-        with Session.open(self.request, prepared, "compare", **question) as session:
+            self.question["tables"] = tables
+        Ledger.check(*locate(self.request, protocol, "compare", **self.question))
+        return prepared
+
+    def perform(self, prepared: Prepared) -> Comparison:
+        protocol, settings, (challengers, baseline, named) = prepared.protocol, prepared.settings, self.sides
+        with Session.open(self.request, prepared, "compare", **self.question) as session:
             confirmation = Confirmation(
                 session.ledger,
                 challengers,

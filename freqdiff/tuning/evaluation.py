@@ -11,18 +11,24 @@ from torch import Tensor
 from freqdiff.data.dataset import Dataset, load_images
 from freqdiff.data.treatment import to_pixels, to_signal
 from freqdiff.errors import InputError
+from freqdiff.noise.operator import Size
+from freqdiff.processes import as_a_guest
 from freqdiff.progress import console
 from freqdiff.settings.presets import preset_settings
 from freqdiff.training.model import MODEL_FILE, Model, read_about
 from freqdiff.training.objective import SPLIT
+from freqdiff.tuning.job import Job
 from freqdiff.tuning.plan import Plan, plan
+from freqdiff.tuning.prepared import Prepared
 from freqdiff.tuning.request import Location, Options, Request, flagged_changes
 from freqdiff.tuning.results import Evaluation
 from freqdiff.tuning.sampling import draw, saved_settings
 
 
-class Evaluate:
+class Evaluate(Job):
     """A saved model, which is scored under its own settings, or any images, against the test split."""
+
+    trains = False
 
     def __init__(self, target: Location, dataset: Location, options: Options) -> None:
         if not isinstance(target, Location):
@@ -47,26 +53,39 @@ class Evaluate:
         unrelated = {"training", "schedule", "record"} | (set() if self.is_model else {"score"})
         return {topic: text for topic, text in lines.items() if topic not in unrelated}
 
-    def run(self) -> Evaluation:
-        prepared, settings, split = self.request.prepare(trains=False), self.request.settings, self.split
+    def check_at(self, size: Size) -> None:
+        super().check_at(size)
+        if self.is_model:
+            self._model()
+
+    def prepare(self) -> Prepared:
+        dataset = (prepared := self.request.prepare(trains=False)).dataset
+        self.scored = self._model_of(dataset) if self.is_model else load_images(self.target, like=dataset)
+        return prepared
+
+    def perform(self, prepared: Prepared) -> Evaluation:
+        settings, split = self.request.settings, self.split
         if not SPLIT.get():
             torch.set_num_threads(self.request.placement.threads)
         finish = prepared.main_way(settings.band)[0]
-        if self.is_model:
-            images = torch.cat([finish(signal).cpu() for signal in self._signals(prepared.dataset)])
+        if isinstance(self.scored, Model):
+            images = torch.cat(
+                [finish(signal).cpu() for signal in self._signals(self.scored, prepared.dataset)]
+            )
             measured = prepared.protocol.describe(split)
         else:
-            images = torch.from_numpy(load_images(self.target, like=prepared.dataset))
+            images = torch.from_numpy(self.scored)
             images = finish(to_signal(images)) if settings.band.on_references.omit else images
             measured = prepared.protocol.describe_images(split, f"{len(images):,} images")
         scores = prepared.scorer(split).score(images.numpy())
         measured += prepared.protocol.floor_caveat(len(images))
         return Evaluation(**scores, real_images=prepared.real_score(split, len(images)), measured=measured)
 
-    def _signals(self, dataset: Dataset) -> Iterator[Tensor]:
-        """The model's samples, on the data set's scale."""
-        settings = self.request.settings
-        model = Model.load(self.target, settings, torch.device(self.request.placement.device))
+    def _model(self) -> Model:
+        return Model.load(self.target, self.request.settings, torch.device(self.request.placement.device))
+
+    def _model_of(self, dataset: Dataset) -> Model:
+        model = self._model()
         drawn, real = tuple(model.process.spectrum.mean.shape), dataset.test.shape[1:]
         if drawn != real:
             raise InputError(f"the model draws {drawn} images, but the data's are {real}: check data.size.")
@@ -78,6 +97,11 @@ class Evaluate:
             console.print(
                 "This is not the very set that the model trained on, so it may have seen test images."
             )
+        return model
+
+    def _signals(self, model: Model, dataset: Dataset) -> Iterator[Tensor]:
+        """The model's samples, on the data set's scale."""
+        settings = self.request.settings
         for signal in draw(model, settings.eval.samples, settings.seed):
             if model.units and dataset.units and model.units != dataset.units:
                 signal = torch.from_numpy(dataset.units.normalise(model.units.restore(signal.cpu().numpy())))
@@ -99,6 +123,7 @@ class Judge:
     In a search's trials it scores against the validation split, and in confirmation against the test split.
     """
 
+    @as_a_guest()
     def __init__(self, dataset: Location, **options: Unpack[Options]) -> None:
         prepared = Request.check(dataset, options | {"local": True}).prepare(trains=False)
         if prepared.settings.band.corrupt or prepared.settings.band.omit:

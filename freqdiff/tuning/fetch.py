@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from freqdiff.data.sources import find_source
 from freqdiff.errors import InputError
+from freqdiff.files import require_writable
 from freqdiff.metrics.weights import fetch_weights, pending_downloads
 from freqdiff.settings.presets import override, preset_settings
 
@@ -15,6 +16,7 @@ class Fetch:
         self.to = to.expanduser().absolute()
         if self.to.exists() and not self.to.is_dir():
             raise InputError(f"--to {to} is a file: give a folder.")
+        require_writable(self.to, "--to")
         settings = override(preset_settings(preset), changes)
         self.extractor = settings.eval.pretrained or "inception"
         self.sources = [find_source(dataset, settings.data, self.to) for dataset in datasets]
@@ -24,6 +26,9 @@ class Fetch:
         downloads += [download for source in self.sources for download in source.downloads()]
         wanted = ", ".join([f"{self.extractor} weights", *(source.name for source in self.sources)])
         return {"fetch": wanted, "to": str(self.to), "downloads": "\n".join(map(str, downloads)) or "none"}
+
+    def dry_run(self) -> list[str]:
+        return [] if self.plan()["downloads"] == "none" else ["whether the downloads succeed"]
 
     def run(self) -> Self:
         fetch_weights(self.extractor, self.to)

@@ -53,6 +53,12 @@ def imported_inside(function: Callable[..., Any]) -> set[str]:
     return {item.module.partition(".")[0] for item in _walk(function) if isinstance(item, _Import)}
 
 
+def logs_to_default_mlflow(function: Callable[..., Any]) -> bool:
+    """Whether it uses MLflow without choosing a store."""
+    reached = [item for item in _walk(function) if isinstance(item, str | _Library)]
+    return _Library("mlflow") in reached and not {"set_tracking_uri", "MlflowClient"} & set(reached)
+
+
 def _walk(function: Callable[..., Any]) -> Iterator[Plain | _Library | _Import]:
     seen: dict[int, tuple[int, Any]] = {}  # holds each value, or its id could be given to another
     pending: list[Any] = [function]

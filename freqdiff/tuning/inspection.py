@@ -13,8 +13,10 @@ from freqdiff.files import folder_atomically, require_empty, write_json
 from freqdiff.noise.families import White
 from freqdiff.noise.grid import radial_profile
 from freqdiff.noise.operator import Operator
-from freqdiff.tracking.registry import AnyOperator, find_operator
+from freqdiff.tracking.registry import AnyOperator
 from freqdiff.training.building import new_process
+from freqdiff.training.protocol import Protocol
+from freqdiff.tuning.job import Job
 from freqdiff.tuning.plan import Plan, plan
 from freqdiff.tuning.request import Location, Options, Request
 from freqdiff.tuning.space import find_spaces
@@ -50,12 +52,16 @@ class Inspection:
         }
 
 
-class Inspect:
+class Inspect(Job):
+    scores = trains = False
+
     def __init__(
         self, dataset: Location, operator: AnyOperator | None, out: Location | None, options: Options
     ) -> None:
-        self.request = Request.check(dataset, options | {"local": True})
-        self.operator = White() if operator is None else find_operator(operator, self.request.store)
+        self.request = Request.check(
+            dataset, options | {"local": True}, operators=[White() if operator is None else operator]
+        )
+        [self.operator] = self.request.operators
         self.out = Path(out).expanduser() if out else None
         if self.out:
             require_empty(self.out)
@@ -64,21 +70,26 @@ class Inspect:
         lines = plan(self.request, ours=False, operator=str(self.operator))
         return {topic: lines[topic] for topic in ("data", "operator", "downloads")}
 
-    def run(self) -> Inspection:
-        protocol, settings = self.request.protocol(), self.request.settings
+    def prepare(self) -> Protocol:
+        protocol = self.request.protocol()
+        self.operator = protocol.fitted(self.operator)
+        self.process = new_process(protocol.settings, self.operator, protocol.spectrum())
+        return protocol
+
+    def perform(self, protocol: Protocol) -> Inspection:
+        settings = self.request.settings
         spectrum, source, data = protocol.spectrum(), self.request.source, settings.data
         # An omitted band is a hole, whose edges would make the rest look raised.
         unfiltered = Spectrum.of(protocol.dataset, settings.band.model_copy(update={"omit": None}))
         bands = excess_bands(unfiltered)
-        operator = protocol.fitted(self.operator)
         radii, power = radial_profile(spectrum.power.double().mean(0))
         inspection = Inspection(
             radii.tolist(),
             power.tolist(),
             fitted_slope(unfiltered, bands),
             bands,
-            operator,
-            drowning(new_process(settings, operator, spectrum)),
+            self.operator,
+            drowning(self.process),
             self._suggestions(spectrum.power),
             settings.recipe,
             not (source and source.named) and not data.crop and bool(data.size or protocol.size == (64, 64)),

@@ -7,10 +7,11 @@ from typing import Any
 
 from freqdiff.errors import InputError
 from freqdiff.metrics.scorer import Runner
+from freqdiff.tracking.store import make_default_database
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.objective import Objective, ObjectiveTask, objective_name
 from freqdiff.training.protocol import OwnProtocol
-from freqdiff.tuning.fingerprint import fingerprint
+from freqdiff.tuning.fingerprint import fingerprint, logs_to_default_mlflow
 from freqdiff.tuning.request import Options, Request, flagged_changes
 from freqdiff.tuning.shipping import pickled
 
@@ -42,10 +43,15 @@ class PreparedObjective:
 
     def __init__(self, request: Request, objective: Objective) -> None:
         self.settings, self.pickled = request.settings, pickled(objective)
+        self.logs_to_mlflow = logs_to_default_mlflow(objective)
         images = request.protocol() if request.source else None
-        self.protocol = OwnProtocol(objective_name(objective), fingerprint(objective), self.settings, images)
+        self.protocol = OwnProtocol(
+            objective_name(objective), fingerprint(objective), self.settings, images, request.name
+        )
 
     def task(self, split: str, checkpoints: Checkpoints, threads: int, on: Runner = call) -> ObjectiveTask:
+        if self.logs_to_mlflow:
+            make_default_database()
         return ObjectiveTask(self.pickled, self.protocol.size, threads)
 
     def floors(self, splits: Sequence[str], on: Runner = call) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The images of a job, and what is computed from them once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from operator import call
@@ -28,8 +28,8 @@ Way = tuple[Finish, BandSettings]  # what is done to samples, and to the real im
 
 
 class Prepared:
-    def __init__(self, protocol: Protocol, weights: Path | None, trains: bool = True) -> None:
-        """`weights` are the extractor's, unless that is a user's function."""
+    def __init__(self, protocol: Protocol, weights: Callable[[], Path | None], trains: bool = True) -> None:
+        """`weights` finds the extractor's when they are first needed. A user's function has none."""
         self.dataset, self.settings, self.weights = protocol.dataset, protocol.settings, weights
         self.pictures = self.dataset.units is None
         self._scorers: dict[tuple[str, BandSettings], Scorer] = {}
@@ -43,7 +43,7 @@ class Prepared:
             )
             files["features"] = self._function.fingerprint
         if trains:
-            check_own_model(self.settings, self.dataset.train.shape[1:])
+            check_own_model(self.settings, self.dataset.train.shape[1], protocol.size)
         if trains and self.settings.own.weights:
             self.start, files["weights"] = starting_weights(self.settings)
         self.protocol = replace(protocol, files=files)
@@ -115,10 +115,10 @@ class Prepared:
 
     @cached_property
     def _extractor(self) -> Extractor:
-        if self.weights is None:
+        if (weights := self.weights()) is None:
             assert self._function
             return self._function
-        network = FeatureNetwork.read(self.settings.eval.extractor, self.settings.eval.input_px, self.weights)
+        network = FeatureNetwork.read(self.settings.eval.extractor, self.settings.eval.input_px, weights)
         if self._function:
             return replace(self._function, then=network)
         return network if self.pictures else EachChannel(network)

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 
 import numpy as np
@@ -22,8 +23,8 @@ def observations(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
     """What a surrogate learns from: the best and the latest runs, on the test scale.
 
     One wild score would set the scale of the whole model, so it is clipped, or dropped if a repeat of its
-    operator was ordinary. A diverged run counts as somewhat worse than the worst: left out, its region would
-    look unexplored.
+    operator was ordinary. A run that diverged or failed counts as somewhat worse than the worst: left out,
+    its region would look unexplored.
     """
     scored = _scores(runs, metric)
     low, high = _fences(scored, OUTLYING)
@@ -31,7 +32,7 @@ def observations(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
     scored = [(r, min(max(v, low), high)) for r, v in scored if low <= v <= high or r.spec not in ordinary]
     values = [value for _, value in scored] or [0.0]
     bad = max(values) + (np.ptp(values) or 1.0) / 2
-    scored += [(run, bad) for run in runs if run.state == "diverged"]
+    scored += [(run, bad) for run in runs if run.state in ("diverged", "failed")]
     scored.sort(key=lambda pair: pair[1])
     half = MOST_RUNS_MODELLED // 2
     return scored[:half] + sorted(scored[half:], key=lambda pair: pair[0].number)[-half:]
@@ -51,7 +52,10 @@ def propose(space: Space, runs: Sequence[Run], metric: str, seed: int) -> Operat
     else:
         first = _ask_optuna(space, known, [run for run in runs if run.state == "running"], seed + len(runs))
     # Optuna asks again for a corner that it likes. That is granted only when the space holds nothing new.
-    return next((operator for operator in chain([first], spread) if str(operator) not in tried), first)
+    if new := next((operator for operator in chain([first], spread) if str(operator) not in tried), None):
+        return new
+    failed = any(run.state == "failed" and run.spec == str(first) for run in runs)
+    return min(scored, key=lambda pair: pair[1])[0].operator if failed and scored else first
 
 
 def next_space(spaces: Sequence[Space], runs: Sequence[Run], metric: str, budget: int) -> Space:
@@ -88,13 +92,25 @@ def _fences(scored: Sequence[tuple[Run, float]], width: float) -> tuple[float, f
     return low - reach, high + reach
 
 
+@contextmanager
+def _quiet_optuna() -> Iterator[None]:
+    import optuna
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+@_quiet_optuna()
 def _ask_optuna(space: Space, known: list[tuple[Run, float]], running: list[Run], seed: int) -> Operator:
     """The study is rebuilt for each question, so a resumed search asks exactly as an unbroken one."""
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
     from optuna.trial import TrialState, create_trial
 
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
     distributions: dict[str, BaseDistribution] = {
         name: FloatDistribution(d.low, d.high, d.log)
         if isinstance(d, Range)

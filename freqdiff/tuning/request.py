@@ -1,25 +1,36 @@
 """A request, checked whole before any work: data, settings and where it runs."""
 
-from collections.abc import Mapping
+import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypedDict
 
 from freqdiff.data.dataset import prepare
+from freqdiff.data.shaping import DEFAULT_SIDE
 from freqdiff.data.sources import Source, find_source
-from freqdiff.data.treatment import Treatment
+from freqdiff.data.treatment import Treatment, kept_frequencies
 from freqdiff.data.wording import counted
 from freqdiff.errors import InputError, unknown
+from freqdiff.files import require_writable
 from freqdiff.metrics.weights import find_weights, pending_downloads
+from freqdiff.noise.families import DataMatched
+from freqdiff.noise.operator import Operator, Size
 from freqdiff.progress import Download, console
 from freqdiff.runtime.cluster import cluster_address, survey
+from freqdiff.runtime.local import scratch_root
 from freqdiff.runtime.placement import Placement, this_machine
 from freqdiff.settings.own import as_setting
 from freqdiff.settings.presets import flatten, from_preset, override, read_settings_file
 from freqdiff.settings.sections import Settings
+from freqdiff.tracking.registry import AnyOperator, find_operator
 from freqdiff.tracking.store import Store
+from freqdiff.training.building import check_own_model, read_scheduler, starting_weights
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.protocol import Protocol, slug
 from freqdiff.tuning.prepared import Prepared
+from freqdiff.user_code import UserFunction
 
 Location = str | Path
 FLAGGED = (
@@ -77,6 +88,7 @@ class Request:
     store: Store
     name: str | None
     data_dir: Path | None
+    operators: Sequence[Operator] = ()
 
     @classmethod
     def check(
@@ -85,6 +97,7 @@ class Request:
         options: Options,
         flags: Mapping[str, Any] = {},
         base: Settings | None = None,
+        operators: Sequence[AnyOperator] = (),
     ) -> Self:
         """`flags` are settings that have a flag of their own. `base` stands in for the preset."""
         if not isinstance(dataset, Location | None):
@@ -99,6 +112,12 @@ class Request:
         on_gpu = changes.get("run.device") != "cpu" and any(node.gpus for node in nodes)
         preset = options.get("preset") or ("standard" if on_gpu else "quick")
         settings = override(base, changes) if base else from_preset(preset, changes)
+        store = Store.of(options.get("home"))
+        if store.home.exists() and not store.home.is_dir():
+            raise InputError(f"--home {store.home} is a file: give a folder.")
+        found = [find_operator(operator, store) for operator in operators]
+        if brought := _brought_by(found, settings, changes):
+            settings = from_preset(preset, brought | changes)
         if (name := options.get("name")) is not None and name != slug(name):
             raise InputError(f"--name {name!r} cannot name a folder: try {slug(name)}.")
         data_dir = Path(given).expanduser() if (given := options.get("data_dir")) else None
@@ -106,28 +125,59 @@ class Request:
             raise InputError(
                 f"--data-dir {data_dir} is not a folder: give the one that `freqdiff fetch` filled."
             )
-        store = Store.of(options.get("home"))
-        if store.home.exists() and not store.home.is_dir():
-            raise InputError(f"--home {store.home} is a file: give a folder.")
         named = str(dataset.expanduser().absolute()) if isinstance(dataset, Path) else dataset or ""
         source = None if dataset is None else find_source(named, settings.data, data_dir)
         if source and not source.named and not named.startswith("hf:"):
             named = str(Path(named).expanduser().absolute())
-        return cls(
-            named, source, preset, settings, Placement.on(nodes, settings.run, address), store, name, data_dir
-        )
+        placement = Placement.on(nodes, settings.run, address)
+        return cls(named, source, preset, settings, placement, store, name, data_dir, found)
 
     def downloads(self, scores: bool = True) -> list[Download]:
-        extractor = self.settings.eval.pretrained if scores else None
-        weights = pending_downloads(extractor, self.data_dir) if extractor else []
-        return weights + (self.source.downloads() if self.source else [])
+        return (self.weights_downloads() if scores else []) + (self.source.downloads() if self.source else [])
+
+    def weights_downloads(self) -> list[Download]:
+        extractor = self.settings.eval.pretrained
+        return pending_downloads(extractor, self.data_dir) if extractor else []
+
+    @property
+    def expected_size(self) -> Size:
+        """Of images that are yet to be downloaded. A set with no name gets at most the default."""
+        side = self.source.named.side if self.source and self.source.named else DEFAULT_SIDE
+        return self.settings.data.size or (side, side)
+
+    def check_at(self, size: Size, trains: bool) -> None:
+        """What `prepare` would refuse, as far as that is known before the images are downloaded."""
+        settings, named = self.settings, self.source.named if self.source else None
+        Treatment.of(settings.band, size)
+        if function := settings.eval.own_function:
+            UserFunction.read(function).function  # noqa: B018 (it runs the file)
+        read_scheduler(settings)
+        if trains:
+            check_own_model(settings, named.channels if named else None, size)
+        if trains and settings.own.weights:
+            starting_weights(settings)
+        for operator in self.operators:
+            if operator.table or operator.family != DataMatched.family:
+                operator.fixed_at(size).trainable(*size, kept_frequencies(settings.band.omitted, *size))
+
+    def check_places(self) -> None:
+        """Where the record, the checkpoints and Ray's files will go."""
+        require_writable(self.store.home, "--home")
+        self.store.require_intact()
+        if not self.placement.address:
+            require_writable(scratch_root(), "RAY_TMPDIR")
+        if storage := self.settings.run.storage:
+            Checkpoints(storage, f"freqdiff-{uuid.uuid4().hex}").check_writable()
 
     def prepare(self, trains: bool = True) -> Prepared:
-        # Weights first: better to miss them now than after an hour of preparing images.
-        weights = self.extractor_weights()
-        return Prepared(self.protocol(), weights, trains)
+        return Prepared(self.protocol(), self.extractor_weights, trains)
 
     def extractor_weights(self) -> Path | None:
+        """Downloaded, if need be."""
+        return self._extractor_weights
+
+    @cached_property
+    def _extractor_weights(self) -> Path | None:
         extractor = self.settings.eval.pretrained
         return find_weights(extractor, self.data_dir) if extractor else None
 
@@ -150,3 +200,25 @@ class Request:
             console.print(note)
         Treatment.of(self.settings.band, (height, width))  # refuses a band that this size does not have
         return Protocol(dataset, self.settings, self.placement.device)
+
+
+def _brought_by(
+    operators: Sequence[Operator], settings: Settings, changes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The recipe and schedule that the operators were found under, where the user has not chosen them."""
+    found = [operator for operator in operators if operator.recipe]
+    brought = {}
+    for key, flag, values, chosen in (
+        ("recipe", "--recipe", {operator.recipe for operator in found}, False),
+        ("own.scheduler", "--scheduler", {operator.scheduler for operator in found}, settings.own.scheduler),
+    ):
+        if chosen or key in changes or not values:
+            continue
+        if len(values) > 1:
+            raise InputError(
+                f"these operators were found under different {flag[2:]}s: choose one with {flag}."
+            )
+        if (value := values.pop()) != flatten(settings.model_dump())[key]:
+            console.print(f"Using the {flag[2:]} that {found[0]} was found under. {flag} overrides it.")
+            brought[key] = value
+    return brought

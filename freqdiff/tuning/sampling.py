@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from freqdiff.errors import Diverged, FreqdiffError, InputError
-from freqdiff.files import require_empty
+from freqdiff.files import folder_atomically, require_empty
 from freqdiff.progress import progress_bar
 from freqdiff.runtime.placement import Placement, this_machine
 from freqdiff.settings.presets import flatten, override
@@ -43,15 +43,19 @@ def save_samples(
     """Pictures as PNGs, and values as float TIFFs."""
     require_empty(out)
     batches = sample(folder, count, seed, changes)
-    out.mkdir(parents=True, exist_ok=True)
-    for number, image in enumerate(image for batch in batches for image in batch):
-        stem = out / f"{number:0{len(str(count - 1))}}"
-        if image.dtype == torch.uint8:
-            viewable(image[None])[0].save(stem.with_suffix(".png"))
-        else:
-            tifffile.imwrite(
-                stem.with_suffix(".tif"), image.numpy(), photometric="minisblack", metadata={"axes": "CYX"}
-            )
+    with folder_atomically(out) as draft:
+        draft.mkdir()
+        for number, image in enumerate(image for batch in batches for image in batch):
+            _save_image(image, draft / f"{number:0{len(str(count - 1))}}")
+
+
+def _save_image(image: Tensor, stem: Path) -> None:
+    if image.dtype == torch.uint8:
+        viewable(image[None])[0].save(stem.with_suffix(".png"))
+    else:
+        tifffile.imwrite(
+            stem.with_suffix(".tif"), image.numpy(), photometric="minisblack", metadata={"axes": "CYX"}
+        )
 
 
 def save_pipeline(folder: Path, out: Path) -> None:

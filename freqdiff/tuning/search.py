@@ -1,31 +1,33 @@
 """A search: trials, one candidate, its confirmation, and the registry."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from freqdiff.data.treatment import kept_frequencies
 from freqdiff.errors import InputError
 from freqdiff.noise.families import DataMatched
+from freqdiff.noise.operator import Size
 from freqdiff.noise.own import Weighting
 from freqdiff.report.findings import HOLDER_TITLE, WHITE, WHITE_TITLE, Axis, Findings
 from freqdiff.settings.presets import override
-from freqdiff.tracking.ledger import Look
+from freqdiff.tracking.ledger import Ledger, Look
 from freqdiff.tracking.registry import model_uri
 from freqdiff.training.objective import Objective, objective_name
 from freqdiff.training.protocol import AnyProtocol, slug
 from freqdiff.tuning.confirmation import Confirmation
+from freqdiff.tuning.job import Job
 from freqdiff.tuning.objective import PreparedObjective, settings_for_objective
 from freqdiff.tuning.plan import Plan, search_plan
+from freqdiff.tuning.prepared import Prepared
 from freqdiff.tuning.repeat import search_files
 from freqdiff.tuning.request import Location, Options, Request, typed_changes
 from freqdiff.tuning.results import SearchResult
-from freqdiff.tuning.session import Session
+from freqdiff.tuning.session import Session, locate
 from freqdiff.tuning.space import AUTO, Range, Space, find_spaces
 from freqdiff.tuning.study import Study
 
 
-class Search:
+class Search(Job):
     def __init__(
         self,
         dataset: Location | None,
@@ -37,6 +39,7 @@ class Search:
     ) -> None:
         self.spaces, self.objective = find_spaces(family, space), objective
         self.auto = family in (None, AUTO) and space is None
+        self.scores = objective is None
         flags: dict[str, Any] = {"search.trials": trials}
         if objective is not None:
             flags |= settings_for_objective(objective, options)
@@ -53,13 +56,26 @@ class Search:
     def plan(self) -> Plan:
         return search_plan(self.request, self.spaces, self.objective and objective_name(self.objective))
 
-    def run(self) -> SearchResult:
+    def check_at(self, size: Size) -> None:
+        super().check_at(size)
+        for space in self.spaces:
+            if space.family != DataMatched.family:
+                space.on(size, None).check_trainable(
+                    *size, kept_frequencies(self.request.settings.band.omitted, *size)
+                )
+
+    def prepare(self) -> Prepared | PreparedObjective:
         request = self.request
         prepared = PreparedObjective(request, self.objective) if self.objective else request.prepare()
-        protocol = prepared.protocol
-        self.spaces = spaces = self._spaces_for(protocol)
-        label = AUTO if self.auto else slug("-".join(space.family for space in spaces))
-        with Session.open(request, prepared, label, space=_question(spaces)) as session:
+        self.spaces = self._spaces_for(prepared.protocol)
+        self.label = AUTO if self.auto else slug("-".join(space.family for space in self.spaces))
+        self.question = {"space": {space.family: space.identity() for space in self.spaces}}
+        Ledger.check(*locate(request, prepared.protocol, self.label, **self.question))
+        return prepared
+
+    def perform(self, prepared: Prepared | PreparedObjective) -> SearchResult:
+        request, protocol, spaces = self.request, prepared.protocol, self.spaces
+        with Session.open(request, prepared, self.label, **self.question) as session:
             study = Study(session.ledger, spaces, request.settings, protocol.metric)
             if count := study.remaining():
                 session.execute("validation", study.runs(), count)
@@ -99,7 +115,9 @@ class Search:
             session.execute,
             findings.operators,
             session.runs_at_once,
-            enter=lambda look: caught_up(lambda mirror: enter_look(mirror, store, look)),
+            enter=lambda look: caught_up(
+                lambda mirror: enter_look(mirror, store, findings.protocol.name, look)
+            ),
         )
         while True:
             if confirmation.look or not confirmation.settings.skipped:
@@ -158,7 +176,3 @@ class Search:
             axes=axes,
             edges=space.edges(chosen.operator),
         )
-
-
-def _question(spaces: Sequence[Space]) -> dict[str, Any]:
-    return {space.family: space.identity() for space in spaces}

@@ -16,6 +16,7 @@ SIGNAL_OVER_NOISE = np.geomspace(0.1, 3000, 19)[:, None]  # as variances
 def choose(spaces: Sequence[Space], runs: Sequence[Run], metric: str) -> str | None:
     """The trained operator, other than white, with the lowest expected score."""
     known, points = [], []
+    runs = [run for run in runs if run.state != "failed"]  # an error says nothing of its neighbours' scores
     width = max(len(space.searched) for space in spaces)
     for index, space in enumerate(spaces):
         for run, value in observations([run for run in runs if run.group == space.name], metric):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,9 +12,10 @@ from freqdiff.noise.operator import Operator
 from freqdiff.progress import console
 from freqdiff.report.findings import WHITE, Findings
 from freqdiff.runtime.pool import Pool, run_here
-from freqdiff.tracking.ledger import Ledger
+from freqdiff.tracking.ledger import Ledger, Summary
 from freqdiff.tracking.recorder import Recorder
 from freqdiff.training.checkpoints import Checkpoints
+from freqdiff.training.objective import SEEDS
 from freqdiff.training.protocol import AnyProtocol, slug
 from freqdiff.training.run import Report, Run
 from freqdiff.tuning.objective import PreparedObjective
@@ -36,12 +37,13 @@ class Session:
     def open(
         cls, request: Request, prepared: Prepared | PreparedObjective, label: str, **question: Any
     ) -> Iterator[Self]:
-        folder, identity = _locate(request, prepared.protocol, label, **question)
         with (
-            Ledger.open(folder, identity) as ledger,
-            Recorder(request.store, ledger, prepared.protocol) as recorder,
+            Ledger.open(*locate(request, prepared.protocol, label, **question)) as ledger,
+            Recorder(request.store, ledger) as recorder,
             Pool(request.placement, request.settings.uses_train, ledger.folder) as pool,
         ):
+            folder = ledger.folder
+            ledger.measured = {split: prepared.protocol.describe(split) for split in ("validation", "test")}
             done = sum(run.settled for run in ledger.runs.values())
             console.print(
                 f"Found {folder.name}, with {done} runs done." if ledger.runs else f"Starting {folder.name}."
@@ -57,8 +59,8 @@ class Session:
     ) -> None:
         """`keep` takes a final model, before the ledger calls its run done and the checkpoint goes."""
         placement = self.pool.placement
-        if self.prepared.settings.run.storage:
-            self.checkpoints.check_writable()
+        if isinstance(self.prepared, PreparedObjective):
+            runs = (replace(run, seed=run.seed % SEEDS) for run in runs)
         task = self.prepared.task(split, self.checkpoints, placement.threads, self.pool.call)
         self.prepared.floors([split], self.pool.call)  # cached now, while a cluster's GPU is at hand
         if split == "test":
@@ -90,42 +92,38 @@ class Session:
                 if (
                     run.spec == spec
                     and run.state == "complete"
-                    and (grid := self.ledger.samples(run, run.step)).exists()
+                    and (grid := self.ledger.samples(run, run.step))
                 ):
                     found.setdefault(spec, grid)
         return found
 
     def operators(self, more: Mapping[str, Operator] = {}) -> dict[str, Operator]:
-        """Every operator in play by its spec, with the size it was tried at."""
+        """Every operator in play by its spec, with the size and recipe that it was tried under."""
         found = {WHITE: White(), **self.ledger.operators(), **more}
-        size = self.prepared.protocol.size
-        return {spec: operator.fixed_at(size) if size else operator for spec, operator in found.items()}
+        return {spec: self.prepared.protocol.recorded(operator) for spec, operator in found.items()}
 
     def publish(self, findings: Findings, repeat: Mapping[str, str]) -> Path:
         """Write the report, unless these very findings have one, and put it on the parent run."""
         from freqdiff.report.page import PAGE_FILE, write_report
-        from freqdiff.tracking.publish import edition, publish_report
+        from freqdiff.tracking.publish import summary_of
 
-        folder, marker = self.ledger.folder / "report", self.ledger.folder / ".report-edition"
-        if not (
-            marker.exists() and marker.read_text() == edition(findings) and (folder / PAGE_FILE).exists()
-        ):
-            write_report(findings, self.ledger.of_role("confirm"), folder)
-            _write_repeat_files(repeat, folder)
-            marker.write_text(edition(findings))
-        self.recorder.when_caught_up(lambda mirror: publish_report(mirror, findings, folder))
-        return folder / PAGE_FILE
+        ledger, summary = self.ledger, summary_of(findings)
+        if summary.edition != ledger.summary.edition or ledger.damaged_report_files():
+            write_report(findings, ledger.of_role("confirm"), ledger.report)
+            self.record_report(summary, repeat)
+        self.recorder.when_caught_up(lambda mirror: mirror.publish())
+        return ledger.report / PAGE_FILE
 
-    def publish_folder(
-        self, folder: Path, repeat: Mapping[str, str], markdown: str, figures: Sequence[str]
-    ) -> None:
-        from freqdiff.tracking.publish import publish_folder
-
-        _write_repeat_files(repeat, folder)
-        self.recorder.when_caught_up(lambda mirror: publish_folder(mirror, folder, markdown, figures))
+    def record_report(self, summary: Summary, repeat: Mapping[str, str]) -> None:
+        """Complete the report folder, and note in the ledger what it holds."""
+        report = self.ledger.report
+        _write_repeat_files(repeat, report)
+        sizes = {path.name: path.stat().st_size for path in report.iterdir() if path.is_file()}
+        self.ledger.summary = replace(summary, report_bytes=sizes)
+        self.ledger.save()
 
 
-def _locate(
+def locate(
     request: Request, protocol: AnyProtocol, label: str, **question: Any
 ) -> tuple[Path, dict[str, Any]]:
     """A job's folder and identity. The same protocol, seed and question find it; a change finds another."""

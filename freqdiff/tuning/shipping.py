@@ -1,8 +1,11 @@
 """A user's function as bytes for the workers."""
 
+import io
+import marshal
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -10,6 +13,15 @@ import cloudpickle
 from freqdiff.errors import InputError
 from freqdiff.tuning.fingerprint import imported_inside
 from freqdiff.tuning.ownership import is_users
+
+
+class _Pickler(cloudpickle.Pickler):
+    """cloudpickle calls every file `<dynamic-code>`. This keeps the names, so that errors can give them."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def pickled(function: Callable[..., Any]) -> bytes:
@@ -25,9 +37,9 @@ def pickled(function: Callable[..., Any]) -> bytes:
             cloudpickle.register_pickle_by_value(module)
             undo.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return cloudpickle.dumps(
-                (function, {name: m for name, m in own.items() if name.split(".")[0] in packages})
-            )
+            modules = {name: m for name, m in own.items() if name.split(".")[0] in packages}
+            _Pickler(sent := io.BytesIO()).dump((function, modules))
+            return sent.getvalue()
         except Exception as error:
             raise InputError(
                 f"the objective cannot be sent to a worker ({error}): make that object inside the function."

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from freqdiff.user_code import names_a_file
 
 AUTO = "auto"
 EDGE = 0.05  # the share of a range, at each end, that counts as its edge
+MOST_CORNERS = 512
 Number = Annotated[float, Field(strict=True)]
 FORMS = "a number, {low: A, high: B}, {low: A, high: B, log: true}, {choices: [A, B]} or {same_as: NAME}"
 
@@ -129,9 +131,13 @@ class Space:
         return edges
 
     def landmarks(self) -> Iterator[Operator]:
-        """Every corner, and each dimension along its length through the centre."""
+        """The corners, or a sample if they are many, and each dimension's length through the centre."""
         count = len(self.searched)
-        yield from map(self.at, itertools.product((0, 1), repeat=count))
+        if 2**count <= MOST_CORNERS:
+            yield from map(self.at, itertools.product((0, 1), repeat=count))
+        else:
+            drawn = np.random.default_rng(0).integers(2, size=(MOST_CORNERS - 2, count))
+            yield from map(self.at, [[0] * count, [1] * count, *drawn])
         for axis, step in itertools.product(range(count), range(17)):
             yield self.at([step / 16 if index == axis else 0.5 for index in range(count)])
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from freqdiff.errors import FreqdiffError
 from freqdiff.files import digest
-from freqdiff.report.findings import WHITE
+from freqdiff.noise.families import White
+from freqdiff.noise.operator import Operator
 from freqdiff.settings.sections import Settings
-from freqdiff.tracking.ledger import Ledger
+from freqdiff.tracking.ledger import Ledger, Proposal
 from freqdiff.training.objective import SCORE
 from freqdiff.training.randomness import derive_seed
 from freqdiff.training.run import Role, Run, saved_form
@@ -17,7 +18,7 @@ from freqdiff.tuning.selection import choose
 from freqdiff.tuning.space import Space, control_spaces
 from freqdiff.tuning.suggestions import suggest
 
-CANDIDATE = "candidate"
+CANDIDATE, BASELINE = "candidate", "baseline"
 
 
 @dataclass
@@ -30,12 +31,14 @@ class Study:
     metric: str = "fid"
 
     def remaining(self) -> int:
-        new = max(0, self.settings.search.trials - len(self.ledger.of_role("trial")))
+        new = max(
+            0, self.settings.search.trials - len(self.ledger.of_role("trial")) - len(self._lost("trial"))
+        )
         return self._owed("trial", new)
 
     def runs(self) -> Iterator[Run]:
         """Each run is proposed only when it is asked for, and must be in the ledger before the next is."""
-        yield from self._unsettled("trial")
+        yield from self._unsettled("trial") + self._lost("trial")
         budget = self.settings.search.trials
         while len(trials := self.ledger.of_role("trial")) < budget:
             yield self._new("trial", next_space(self.spaces, trials, self.metric, budget) if trials else None)
@@ -51,11 +54,12 @@ class Study:
         return self.ledger.choices[key][CANDIDATE]
 
     def remaining_controls(self) -> int:
-        count = self.settings.confirm.control_trials
-        return self._owed("control", sum(max(0, count - len(self._in(space))) for space in self._controls))
+        lost = Counter(run.group for run in self._lost("control"))
+        counts = [len(self._in(space)) + lost[space.name] for space in self._controls]
+        return self._owed("control", sum(max(0, self.settings.confirm.control_trials - n) for n in counts))
 
     def control_runs(self) -> Iterator[Run]:
-        yield from self._unsettled("control")
+        yield from self._unsettled("control") + self._lost("control")
         for space in self._controls:
             while len(self._in(space)) < self.settings.confirm.control_trials:
                 yield self._new("control", space)
@@ -74,21 +78,38 @@ class Study:
         return [] if self.spaces[0].family == "white" else control_spaces()
 
     def _owed(self, role: Role, new: int) -> int:
+        new += len(self._lost(role))
         finished = not new and self._choice_key(role) in self.ledger.choices
         return 0 if finished else new + len(self._unsettled(role))
 
     def _new(self, role: Role, space: Space | None) -> Run:
-        number, salt = len(self.ledger.of_role(role)), digest(self.ledger.identity)
-        spec, saved = WHITE, ""
+        taken, salt = {run.number for run in self.ledger.of_role(role)}, digest(self.ledger.identity)
+        number = min(set(range(len(taken) + 1)) - taken)
+        operator: Operator = White()
         if space:
             earlier = self._in(space)
-            operator = None if earlier or role == "control" else suggest(space, self.settings.recipe)
-            operator = operator or propose(space, earlier, self.metric, derive_seed(salt, space.name))
-            spec, saved = str(operator), saved_form(operator)
+            suggested = None if earlier or role == "control" else suggest(space, self.settings.recipe)
+            operator = suggested or propose(space, earlier, self.metric, derive_seed(salt, space.name))
         # Trials share a seed, so that its luck cancels between them. Only an operator's repeats differ.
-        seed = derive_seed(salt, "trial", sum(run.spec == spec for run in self._explored()))
-        group = space.name if space else "baseline"
-        return Run(f"{role}-{number:03}", role, group, number, spec, seed, saved=saved)
+        seed = derive_seed(salt, "trial", sum(run.spec == str(operator) for run in self._explored()))
+        values = space.values(operator) if space else {}
+        proposal = Proposal(role, number, space.name if space else BASELINE, values, seed)
+        self.ledger.proposals.append(proposal)
+        self.ledger.save()
+        return self._run(proposal)
+
+    def _run(self, proposal: Proposal) -> Run:
+        role, number, group = proposal.role, proposal.number, proposal.group
+        spaces = {space.name: space for space in [*self.spaces, *self._controls]}
+        operator = White() if group == BASELINE else spaces[group].operator(proposal.values)
+        return Run(
+            proposal.name, role, group, number, str(operator), proposal.seed, saved=saved_form(operator)
+        )
+
+    def _lost(self, role: Role) -> list[Run]:
+        """The runs whose files are gone, as they were first proposed."""
+        proposals = [p for p in self.ledger.proposals if p.role == role and p.name not in self.ledger.runs]
+        return list(map(self._run, proposals))
 
     def _in(self, space: Space) -> list[Run]:
         return [run for run in self._explored() if run.group == space.name]

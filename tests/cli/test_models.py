@@ -1,6 +1,7 @@
 """Train, sample and evaluate, for real."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -37,7 +38,7 @@ def model(folder):
 def test_a_model_is_safetensors_and_versioned_json(model):
     assert {path.suffix for path in model.iterdir()} == {".json", ".safetensors", ".png"}
     versions = {path.name: json.loads(path.read_text())["version"] for path in model.glob("*.json")}
-    assert versions == {"model.json": 3, "operator.json": 2}
+    assert versions == {"model.json": 4, "operator.json": 3}
     assert str(freqdiff.load_operator(model)) == OPERATOR
 
 
@@ -126,3 +127,22 @@ def test_evaluate_says_when_the_images_differ_or_are_too_few(model, folder, caps
     result = freqdiff.evaluate(model, "mnist-5k", settings=TINY | {"data.limit": 60, "eval.samples": 40})
     assert "may have seen test images" in capsys.readouterr().err
     assert "the real images are only 36" in result.measured
+
+
+def test_interrupted_sampling_leaves_nothing_in_the_way(model, tmp_path, monkeypatch, capsys):
+    def interrupt(image, path):
+        path.touch()
+        raise KeyboardInterrupt
+
+    command = ["sample", str(model), "-n", "2", "--out", str(tmp_path / "samples")]
+    with monkeypatch.context() as patch:
+        patch.setattr("PIL.Image.Image.save", interrupt)
+        assert run(command) == 130
+    assert "Interrupted" in capsys.readouterr().err
+    assert (list(tmp_path.iterdir()), run(command)) == ([], 0)
+
+
+def test_samples_can_go_into_the_current_folder(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    as_json("sample", model, "-n", 2, "--out", ".")
+    assert sorted(os.listdir()) == ["0.png", "1.png"]  # noqa: PTH208 (as the user's shell would list it)

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from freqdiff import InputError, White
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.diffusion.configs import build_scheduler, schedule_of
+from freqdiff.diffusion.configs import build_scheduler, clip_of, schedule_of
 from freqdiff.diffusion.network import Denoiser, standard_unet
-from freqdiff.diffusion.process import Process
+from freqdiff.diffusion.process import Clip, Process
 from freqdiff.diffusion.recipes import PREDICTING
 from freqdiff.noise.schedule import Schedule
 from freqdiff.settings.presets import PRESETS, from_preset, preset_settings
@@ -29,18 +29,28 @@ def ours_and_theirs(network, scheduler, white):
     for t in scheduler.timesteps:
         x = scheduler.step(network(x, t), t, x, use_clipped_model_output=True).prev_sample
     spectrum = Spectrum(torch.zeros(white.shape[1:]), torch.eye(3), torch.ones(white.shape[1:]))
-    recipe = PREDICTING[scheduler.config.prediction_type]
-    process = Process(White(), spectrum, schedule_of(scheduler), recipe, bounded=scheduler.config.clip_sample)
+    recipe, clip = PREDICTING[scheduler.config.prediction_type], clip_of(scheduler)
+    process = Process(
+        White(), spectrum, schedule_of(scheduler), recipe, bounded=bool(clip), clip=clip or Clip()
+    )
     return process.on("cpu", white.dtype).reverse(network, white, scheduler.timesteps, "ddim"), x
 
 
 @pytest.mark.parametrize("betas", ["linear", "scaled_linear", "squaredcos_cap_v2"])
 @pytest.mark.parametrize(
-    ("prediction", "clamp"), [("epsilon", True), ("epsilon", False), ("v_prediction", True)]
+    "options",
+    [
+        {},
+        {"clip_sample": False},
+        {"clip_sample_range": 0.5},
+        {"thresholding": True, "sample_max_value": 3, "dynamic_thresholding_ratio": 0.8},
+        {"prediction_type": "v_prediction"},
+    ],
+    ids=str,
 )
 @torch.no_grad()
-def test_ddim_on_white_noise_is_that_of_diffusers(betas, prediction, clamp):
-    scheduler = DDIMScheduler(beta_schedule=betas, prediction_type=prediction, clip_sample=clamp)
+def test_ddim_on_white_noise_is_that_of_diffusers(betas, options):
+    scheduler = DDIMScheduler(beta_schedule=betas, **options)
     scheduler.set_timesteps(10)
     network = small_network().double()
     ours, theirs = ours_and_theirs(network, scheduler, torch.randn(2, 3, 8, 8, dtype=torch.float64))
@@ -68,6 +78,16 @@ def test_the_loss_is_that_of_a_diffusers_loop(prediction):
     torch.testing.assert_close(process.on("cpu").loss(network, images, noise, t), theirs)
 
 
+@pytest.mark.parametrize(
+    ("name", "highest_sigma"),
+    [("DDPMScheduler", 157.4), ("LCMScheduler", 14.6), ("CogVideoXDDIMScheduler", 25.3)],
+)
+def test_a_scheduler_has_the_defaults_and_the_shift_of_its_class(name, highest_sigma):
+    assert schedule_of(build_scheduler({"_class_name": name})).sigma[-1] == pytest.approx(
+        highest_sigma, abs=0.05
+    )
+
+
 def test_sampling_skips_the_top_of_a_cosine_schedule():
     schedule = schedule_of(build_scheduler({"beta_schedule": "squaredcos_cap_v2"}))
     assert schedule.sigma[-1] > 10_000
@@ -84,6 +104,9 @@ def test_sampling_skips_the_top_of_a_cosine_schedule():
         ({"prediction_type": "sample"}, "unknown prediction_type"),
         ({"rescale_betas_zero_snr": True}, "predict v instead"),
         ({"_class_name": "FlowMatchEulerDiscreteScheduler"}, "no β schedule"),
+        ({"_class_name": "UniPCMultistepScheduler", "use_flow_sigmas": True}, "no β schedule"),
+        ({"_class_name": "EulerDiscreteScheduler", "timestep_type": "continuous"}, "shows the network log σ"),
+        ({"_class_name": "DDPMScheduler", "snr_shift_scale": 3}, "ignores snr_shift_scale"),
     ],
 )
 def test_an_unfit_scheduler_is_refused(config, message):

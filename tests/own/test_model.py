@@ -4,7 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from diffusers import DDIMScheduler, DDPMPipeline, DiffusionPipeline, UNet2DModel
+from diffusers import (
+    DDIMScheduler,
+    DDPMPipeline,
+    DDPMScheduler,
+    DiffusionPipeline,
+    EDMEulerScheduler,
+    EulerDiscreteScheduler,
+    UNet2DModel,
+)
 from safetensors.torch import load_file
 
 import freqdiff
@@ -81,6 +89,8 @@ def test_configs_count_by_content(theirs, tmp_path):
         ({"unet": {"_class_name": "UNet2DConditionModel"}}, "only UNet2DModel"),
         ({"unet": CONFIG, "settings": {"network.layers": 3}}, "edit its config"),
         ({"unet": CONFIG | {"layers_per_block": 2}, "weights": "theirs"}, "do not load into this network"),
+        ({"scheduler": EDMEulerScheduler()}, "EDMEulerScheduler, which has no β schedule"),
+        ({"scheduler": EDMEulerScheduler().config}, "unknown key of --scheduler"),
         ({"weights": "theirs", "recipe": "spectral"}, "drop --weights"),
     ],
 )
@@ -89,3 +99,88 @@ def test_an_unfit_network_is_refused_before_any_trial(workplace, theirs, keyword
     with pytest.raises(InputError, match=message):
         freqdiff.search("mnist-5k", "power_law", **keywords)
     assert not Path("freqdiff-runs/searches").exists()
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory, inception_weights):
+    """A pipeline under each recipe. The network of `ddpm` predicts v."""
+    folder = tmp_path_factory.mktemp("exported")
+    for recipe, scheduler in ("spectral", None), ("ddpm", {"prediction_type": "v_prediction"}):
+        options = {"recipe": recipe, "unet": CONFIG, "scheduler": scheduler, "settings": SETTINGS}
+        freqdiff.train(
+            "mnist-5k", "power_law:alpha=-1", folder / f"{recipe}-model", home=folder / "home", **options
+        )
+        freqdiff.export_pipeline(folder / f"{recipe}-model", folder / recipe)
+    return folder
+
+
+def load(folder, kind=DiffusionPipeline, **options):
+    return kind.from_pretrained(folder, trust_remote_code=True, **options)
+
+
+def drawn(pipeline):
+    return pipeline(2, torch.Generator().manual_seed(5), output_type="pt").images
+
+
+@pytest.mark.parametrize("recipe", ["ddpm", "spectral"])
+def test_a_pipeline_that_is_saved_again_samples_rightly_or_not_at_all(exported, recipe, tmp_path):
+    (pipeline := load(exported / recipe)).save_pretrained(tmp_path)
+    for kind in DiffusionPipeline, DDPMPipeline:
+        assert torch.equal(drawn(load(tmp_path, kind)), drawn(pipeline))
+        with pytest.raises(ValueError, match="trust_remote_code"):
+            kind.from_pretrained(tmp_path)
+
+
+def test_a_spectral_network_does_not_pass_for_an_epsilon_one(exported, workplace):
+    pipeline = load(exported / "spectral")
+    with pytest.raises(ValueError, match="prediction_type"):
+        DDPMPipeline(pipeline.unet, pipeline.scheduler)(num_inference_steps=2)
+    with pytest.raises(InputError, match="spectral recipe"):
+        freqdiff.sample_unet(pipeline.unet, DDIMScheduler(), freqdiff.White(), torch.randn(4, 1, 8, 8), 1)
+    pipeline.unet.save_pretrained("alone")
+    unet = exported / "spectral/unet"
+    for weights in unet.parent, unet, unet / "diffusion_pytorch_model.safetensors", "alone":
+        with pytest.raises(InputError, match="trained under the spectral recipe"):
+            freqdiff.train("mnist-5k", "white", "model", unet=CONFIG, weights=weights, settings=SETTINGS)
+
+
+def test_weights_inside_a_pipeline_bring_its_schedule(theirs):
+    own = from_preset("quick", {"own.weights": theirs / "unet"}).own
+    assert own.scheduler_config["prediction_type"] == "v_prediction"
+
+
+def test_a_replaced_scheduler_is_followed_or_refused(exported, tmp_path):
+    pipeline = load(exported / "ddpm")
+    config, seed = pipeline.scheduler.config, int(torch.randint(2**62, (), generator=torch.manual_seed(5)))
+    for kind, sampler in (DDIMScheduler, "ddim"), (DDPMScheduler, "ddpm"):
+        pipeline.scheduler = kind.from_config(config)
+        expected = freqdiff.sample(exported / "ddpm-model", 2, seed=seed, settings={"eval.sampler": sampler})
+        assert (255 * drawn(pipeline) - expected).abs().max() < 1.01
+    pipeline.save_pretrained(tmp_path)
+    assert torch.equal(drawn(load(tmp_path)), drawn(pipeline))
+    for scheduler, message in [
+        (EulerDiscreteScheduler.from_config(config), "cannot sample with shaped noise"),
+        (DDIMScheduler(), "not those that the network was trained with"),
+        (DDIMScheduler(500, prediction_type="v_prediction"), "not those that the network was trained with"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            drawn(load(exported / "ddpm", scheduler=scheduler))
+
+
+def test_an_operator_brings_the_recipe_and_schedule_that_it_was_found_under(workplace):
+    def trained(operator, out, **options):
+        freqdiff.train("mnist-5k", operator, out, settings=TINY, **options)
+        settings = json.loads(Path(out, "model.json").read_text())["settings"]
+        return settings["recipe"], json.loads(settings["own"]["scheduler"])
+
+    cosine, short = {"beta_schedule": "squaredcos_cap_v2"}, {"num_train_timesteps": 500}
+    settings = TINY | {"confirm": {"seeds": 0}}
+    found = freqdiff.search(
+        "mnist-5k", "power_law", trials=2, recipe="spectral", scheduler=cosine, settings=settings
+    )
+    uri = found.model_uri.replace("@best", "@candidate")
+    for number, operator in enumerate([uri, found.candidate, found.candidate_file, "./model-0"]):
+        assert trained(operator, f"model-{number}") == ("spectral", cosine)
+    assert trained(uri, "other", recipe="ddpm", scheduler=short) == ("ddpm", short)
+    with pytest.raises(InputError, match="different recipes: choose one with --recipe"):
+        freqdiff.compare("mnist-5k", [uri, "./other"], settings=TINY)

@@ -4,6 +4,7 @@ import random
 import sys
 import textwrap
 from functools import partial
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import freqdiff
 from freqdiff import InputError
 from freqdiff.errors import Diverged
+from freqdiff.tracking.store import Store
 from freqdiff.training.objective import ObjectiveTask
 from freqdiff.training.run import Run
 from freqdiff.tuning import ownership
@@ -20,7 +22,7 @@ from freqdiff.tuning.fingerprint import fingerprint
 from freqdiff.tuning.shipping import pickled
 from tests.support import TINY
 
-RUN = Run("trial-001", "trial", "power_law", 1, "power_law:alpha=-0.5", seed=2**40 + 7)
+RUN = Run("trial-001", "trial", "power_law", 1, "power_law:alpha=-0.5", seed=7)
 
 
 def bowl(operator, seed):
@@ -185,3 +187,65 @@ def test_a_search_that_cannot_work_is_refused(keywords, message, tmp_path):
     with pytest.raises(InputError, match=message):
         freqdiff.search(**keywords, home=tmp_path / "home")
     assert not (tmp_path / "home").exists()
+
+
+@pytest.mark.parametrize(
+    "pinned",
+    [lambda seed: 0, lambda seed: seed % 2, lambda seed: 1e-7 * (seed % 97) / 97],
+    ids=["ignored", "two values", "rounding only"],
+)
+def test_scores_that_ignore_the_seed_give_no_verdict(workplace, pinned):
+    def objective(operator, seed):
+        return 2 + operator.parameters.get("alpha", 0) + pinned(seed)
+
+    result = freqdiff.search(objective=objective, family="power_law", trials=3)
+    assert (result.verdict, result.duels[0].interval, result.best) == ("undecided", None, freqdiff.White())
+    assert "ignore or pin its seed" in result.notes[-1]
+    assert len(workplace) == 3 + 2 * 4  # more such seeds would show nothing
+
+
+def test_luck_that_both_sides_share_still_gives_a_verdict(workplace):
+    def objective(operator, seed):
+        return 2 + operator.parameters.get("alpha", 0) + np.random.default_rng(seed).normal(0, 0.01)
+
+    assert freqdiff.search(objective=objective, family="power_law", trials=3).verdict == "better"
+
+
+def test_a_new_name_keeps_an_earlier_winner_out_and_the_recorded_seed_is_the_one_given(workplace):
+    def reads_a_file(operator, seed):
+        luck = np.random.default_rng(seed).normal(0, 0.01)
+        return {
+            "score": 2 + float(Path("slope").read_text()) * abs(operator.parameters.get("alpha", 0)) + luck,
+            "given": seed,
+        }
+
+    results = []
+    for name, slope in ("first", "-1"), ("second", "1"):
+        Path("slope").write_text(slope)
+        results.append(freqdiff.search(objective=reads_a_file, family="power_law", trials=3, name=name))
+    assert [result.best.is_white for result in results] == [False, True]
+    assert freqdiff.load_operator(results[0].model_uri) == results[0].candidate
+    runs = [
+        run.data
+        for run in Store.of().connect().search_runs(["1"])
+        if "seed" in run.data.params and "role" in run.data.tags
+    ]
+    assert len(runs) == len(workplace)
+    assert all(
+        int(run.params["seed"]) == run.metrics.get("given", run.metrics.get("test_given")) for run in runs
+    )
+
+
+@pytest.mark.parametrize("score", [1e308, -1e308, 10**400], ids=["1e308", "-1e308", "10**400"])
+def test_a_score_too_large_to_square_is_a_divergence(score):
+    assert ending(lambda operator, seed: score).state == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"), [("sys.exit(3)", r"called sys.exit\(3\)"), ("1 / 0", "by zero")]
+)
+def test_an_error_names_the_users_file_and_line(statement, message):
+    cell = f"import sys\ndef inner():\n    {statement}\ndef fn(operator, seed):\n    inner()"
+    with pytest.raises(Exception, match=message) as raised:
+        list(ObjectiveTask(pickled(in_a_notebook(cell, "/code/mine.py")), None, 1).trial(RUN))
+    assert raised.value.__notes__ == ["mine.py, line 3"]

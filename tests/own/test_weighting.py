@@ -1,4 +1,6 @@
+import json
 import shlex
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +101,28 @@ def test_a_function_is_copied_to_the_head_wherever_it_is_named(tmp_path):
     ):
         found = Input.named_by(flag, f"{before}{file}{after}")
         assert (found.source, found.on_head) == (file, f"{before}{found.folder}/my.py{after}")
+
+
+@pytest.mark.parametrize("method", ["shape", "weights"])
+def test_a_subclass_is_never_taken_for_its_parent(method, workplace):
+    operator = type("Mine", (freqdiff.PowerLaw,), {method: lambda self, *size: torch.ones(size) * 2})(-1)
+    for use in (
+        lambda: freqdiff.save_operator(operator, "operator.json"),
+        lambda: freqdiff.train("mnist-5k", operator, "model", settings="tiny.yaml"),
+        lambda: freqdiff.compare("mnist-5k", [operator], settings="tiny.yaml"),
+    ):
+        with pytest.raises(InputError, match="Mine is a subclass of your own"):
+            use()
+    if method == "weights":
+        with pytest.raises(InputError, match="overrides weights"):
+            operator.noise_like(torch.empty(8, 8))
+
+
+def test_twenty_parameters_are_checked_at_a_sample_of_their_corners(tmp_path):
+    (tmp_path / "my.py").write_text("def fn(fy, fx, **p): return 1 + sum(p.values()) * fx**2")
+    ranges = {f"p{n}": {"low": 0, "high": 1} for n in range(20)}
+    (tmp_path / "space.yaml").write_text(json.dumps({"family": "my.py:fn", "parameters": ranges}))
+    [space] = find_spaces(None, tmp_path / "space.yaml")
+    corners = [set(space.values(operator).values()) for operator in islice(space.landmarks(), 2000)]
+    assert len(corners) < 1000
+    assert corners[:3] == [{0}, {1}, {0, 1}]

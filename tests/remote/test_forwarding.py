@@ -1,14 +1,17 @@
 """What reaches the head, with a local shell where sshd would be."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
+from subprocess import CompletedProcess
 
 import pytest
 
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.remote import jobs
 from freqdiff.remote.connection import Head
+from freqdiff.remote.forward import run_job
 from freqdiff.remote.inputs import Input
 from tests.servers import wait_until
 
@@ -90,3 +93,17 @@ def test_stop_needs_a_name_only_among_several(home):
     assert "job one" in jobs.stop("one")
     assert "job two" in jobs.stop(None)
     assert not jobs.running()
+
+
+def test_a_forwarded_result_names_files_of_this_machine(home, monkeypatch):
+    (report := home / "freqdiff-runs/searches/mine/report").mkdir(parents=True)
+    content = {"report": str(report / "report.html"), "operator_file": str(report / "operator.json")}
+    for path in content.values():
+        Path(path).write_text(Path(path).name)
+    answer = json.dumps({"text": f"Report: {content['report']}", "content": content})
+    monkeypatch.setattr(Head, "run", lambda *words: CompletedProcess(words, 0, answer))
+    monkeypatch.setattr(Head, "bring", lambda head, there, to: shutil.copytree(there, to, dirs_exist_ok=True))
+    outcome = run_job(Head("test", "head", []), "search", [], None)
+    shutil.rmtree(home)
+    assert [Path(path).read_text() for path in outcome.content.values()] == ["report.html", "operator.json"]
+    assert outcome.text == f"Report: {outcome.content['report']}"

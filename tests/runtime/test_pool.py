@@ -21,9 +21,9 @@ def pool(tmp_path_factory):
 
 @pytest.fixture
 def perform(pool, tmp_path):
-    def perform(*faults, slots=1):
+    def perform(*faults, slots=1, spec="white"):
         pool.placement, seen = Placement([Node(slots, gpus=1)], RunSettings(trials_per_gpu=slots)), {}
-        runs = (Run(f"run-{n}", "trial", fault, n, "white", n) for n, fault in enumerate(faults))
+        runs = (Run(f"run-{n}", "trial", fault, n, spec, n) for n, fault in enumerate(faults))
         pool.run(Faulty(tmp_path / "log"), runs, lambda report: seen.update({report.run.name: report.run}))
         return list(seen.values()), [line.split() for line in (tmp_path / "log").read_text().splitlines()]
 
@@ -36,6 +36,11 @@ def test_actors_are_reused_and_an_error_ends_one_run_only(perform):
     assert runs[2].error == "ValueError: no such luck"
     assert attempts[0][1] == attempts[1][1] == attempts[2][1] != attempts[3][1]
     assert {threads for *_, threads in attempts} == {"1"}
+
+
+def test_operators_that_fail_do_not_end_a_search_while_white_noise_trains(perform):
+    runs, _ = perform("error", "error", "error", "", spec="power_law:alpha=-1")
+    assert [run.state for run in runs] == ["failed"] * 3 + ["complete"]
 
 
 def test_a_run_that_kills_every_worker_is_given_up(perform):

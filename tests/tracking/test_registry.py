@@ -9,54 +9,21 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from mlflow import MlflowClient
 
 import freqdiff
 from freqdiff import InputError, White, cli
-from freqdiff.noise.families import FAMILIES
 from freqdiff.runtime.pool import Pool
 from freqdiff.tracking.export import export_search
 from freqdiff.tracking.recorder import Recorder
 from freqdiff.tracking.registry import BestIsWhite
-from freqdiff.tracking.store import Store, load_mlflow
+from freqdiff.tracking.store import Store
 from freqdiff.tracking.ui import free_port
-from freqdiff.training.run import Report
 from freqdiff.tuning.confirmation import Confirmation
-from tests import support
 from tests.servers import mlflow_server, wait_until
-from tests.stand_ins import scored
+from tests.tracking.chosen_scores import FID, TINY
 
-TINY = support.TINY | {"confirm": {}}  # so seeds are added until there is a decision
-
-FID = dict.fromkeys(FAMILIES, 19) | {
-    "white": 20,
-    "power_law": 15,
-    "exp_decay": 17,
-    "band_pass": 25,
-    "two_band": 10,
-}
-
-
-@pytest.fixture(autouse=True)
-def trained(monkeypatch, inception_weights):
-    done = []
-
-    def run(pool, task, runs, listen):
-        for run in runs:
-            done.append(run)
-            listen(Report(run))
-            listen(scored(run, FID[run.operator.family]))
-
-    monkeypatch.setattr(Pool, "run", run)
-    return done
-
-
-@pytest.fixture
-def search(home):
-    def search(family, dataset="mnist-5k", name=None, **settings):
-        changes = TINY | {key.replace("__", "."): value for key, value in settings.items()}
-        return freqdiff.search(dataset, family, home=home, name=name, settings=changes)
-
-    return search
+pytestmark = pytest.mark.usefixtures("trained")
 
 
 def test_best_moves_only_by_beating_the_holder(search, home, trained):
@@ -213,7 +180,7 @@ def test_an_export_can_be_moved_and_repeated(search, home, trained, tmp_path_fac
     assert Path("overview.pdf").read_bytes().startswith(b"%PDF")
     assert "torch" in json.loads(Path("versions.json").read_text())
 
-    stock = load_mlflow()("sqlite:///mlflow.db")
+    stock = MlflowClient("sqlite:///mlflow.db")
     runs = stock.search_runs(["1"])
     assert len(runs) == 2 + 4 + 3 * 4
     assert all(stock.list_artifacts(run.info.run_id) for run in runs)
@@ -230,7 +197,6 @@ def test_a_database_cut_short_in_the_making_is_not_left_behind(tmp_path, monkeyp
     def killed(*arguments):
         raise KeyboardInterrupt
 
-    load_mlflow()
     monkeypatch.setattr("mlflow.store.db.utils._upgrade_db", killed)
     with pytest.raises(KeyboardInterrupt):
         Store.of(tmp_path).connect()

@@ -1,7 +1,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -21,12 +21,12 @@ from tests.support import tiny_settings
 
 @pytest.fixture
 def explored(tmp_path):
-    def explored(spaces, fid_of, trials, metric="fid", **changes):
+    def explored(spaces, fid_of, trials, metric="fid", bad="diverged", **changes):
         with Ledger.open(tmp_path, {}) as ledger:
             study = Study(ledger, spaces, tiny_settings(search__trials=trials, **changes), metric)
-            for run in chain(study.runs(), study.control_runs()):
+            for run in islice(chain(study.runs(), study.control_runs()), 100):
                 fid = fid_of(run.operator.parameters | {"family": run.operator.family})
-                state = "complete" if fid else "diverged"
+                state = "complete" if fid else bad
                 ledger.put(Report(replace(run, state=state, curves={metric: [(1, fid)]} if fid else {})))
         return study
 
@@ -44,11 +44,25 @@ def test_white_is_first_and_optuna_closes_in(explored):
     assert next(run for run in trials if run.spec == study.candidate()).score("fid") < 1.02
 
 
-def test_the_search_leaves_a_region_that_diverges(explored):
-    study = explored(find_spaces("power_law", None), lambda p: p.get("alpha", 0) > -0.4 and bowl(p), 14)
+@pytest.mark.parametrize("bad", ["diverged", "failed"])
+def test_the_search_leaves_a_region_that_diverges_or_fails(explored, bad):
+    study = explored(
+        find_spaces("power_law", None), lambda p: p.get("alpha", 0) > -0.4 and bowl(p), 14, bad=bad
+    )
     states = [run.state for run in study.ledger.of_role("trial")]
-    assert "diverged" in states[:5]
+    assert bad in states[:5]
     assert states[5:].count("complete") >= 6
+
+
+@pytest.mark.parametrize("name", ["trial-001", "trial-004", "control-000"])
+def test_a_run_whose_file_is_deleted_comes_back_as_it_was(explored, tmp_path, name):
+    def runs():
+        study = explored(find_spaces("power_law", None), bowl, 5, confirm__control_trials=1)
+        return {run.name: (run.spec, run.seed) for run in study.ledger.runs.values()}
+
+    before = runs()
+    (tmp_path / "runs" / f"{name}.json").unlink()
+    assert runs() == before
 
 
 def test_auto_tries_every_family_and_favours_the_best(explored):

@@ -1,0 +1,58 @@
+"""The folder that a trial runs in, so that relative paths mean what they do in the user's script."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from freqdiff.training.run import WrittenFile
+
+
+@dataclass(frozen=True)
+class Workdir:
+    folder: Path
+    marker: str = ""  # a file in the driver's folder, which a node that shares that folder can see
+
+    @contextmanager
+    def marked(self) -> Iterator[None]:
+        """On the driver, for as long as its trials run."""
+        with suppress(OSError):  # a read-only folder, in which no trial can write either
+            (self.folder / self.marker).write_bytes(b"")
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (self.folder / self.marker).unlink()
+
+    @contextmanager
+    def entered(self, send: Callable[[WrittenFile], None]) -> Iterator[None]:
+        """On a worker. A node with a disk of its own may be shut down, so what is written there is sent."""
+        folder = self.folder
+        if not folder.is_dir():
+            folder = Path(tempfile.gettempdir(), self.marker.lstrip(".") or ".")
+            folder.mkdir(exist_ok=True)
+        os.chdir(folder)
+        if not self.marker or (folder / self.marker).exists():
+            yield
+            return
+        # In a home, these are caches and environments that other programs write to.
+        hidden = set(folder.glob(".*/"))
+        before = _versions(folder, hidden)
+        try:
+            yield
+        finally:
+            for path, _ in _versions(folder, hidden).items() - before.items():
+                with suppress(FileNotFoundError):  # another trial's scratch file
+                    send(WrittenFile(Path(socket.gethostname(), path.relative_to(folder)), path.read_bytes()))
+
+
+def _versions(folder: Path, skipped: set[Path]) -> dict[Path, tuple[int, int]]:
+    versions = {}
+    for path in (p for top in set(folder.iterdir()) - skipped for p in [top, *top.rglob("*")]):
+        with suppress(OSError):
+            if path.is_file():
+                versions[path] = (status := path.stat()).st_mtime_ns, status.st_size
+    return versions
