@@ -167,7 +167,7 @@ def quiet_mlflow() -> Iterator[None]:
 
 
 def make_default_database() -> None:
-    """The one that a user's own MLflow calls go to. Two trials that make it at once crash in its migrations."""
+    """The one that a user's own MLflow calls go to. Two trials that make it at once can crash."""
     with quiet_mlflow():
         import mlflow
 
