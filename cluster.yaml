@@ -1,4 +1,4 @@
-# Run `ray up cluster.yaml` in this folder. docs/cluster.md has the costs, spot instances and other providers.
+# Run `ray up cluster.yaml` in this folder. docs/how-to/cluster.md has the costs and other providers.
 # Every list of commands is spelled out: for a missing one Ray uses its own, which opens the dashboard to all.
 cluster_name: freqdiff
 max_workers: 4

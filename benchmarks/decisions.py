@@ -7,7 +7,6 @@ Rows that FILE.csv has are not run again.
 """
 
 import argparse
-import csv
 import json
 import math
 import sys
@@ -15,6 +14,7 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
+from benchmarks.common import resumed_csv
 from benchmarks.timed import run_timed
 
 COLUMNS = "data", "seed", "verdict", "candidate", "change", "low", "high", "seeds", "seconds", "gigabytes"
@@ -26,9 +26,11 @@ def search(dataset, seed):
         command += ["--seed", seed, "--home", Path(folder, "home"), "--local", "--json"]
         timing = run_timed(command, echo=True)
     result = json.loads(next(line for line in timing.lines if line.startswith('{"operator"')))
-    duel = result["duels"][0]
-    percents = [round(100 * math.expm1(value), 1) for value in (duel["difference"], *duel["interval"])]
-    cost = len(duel["rival"]["scores"]), round(timing.seconds), round(timing.peak_bytes / 1e9, 2)
+    comparison = result["duels"][0]
+    percents = [
+        round(100 * math.expm1(value), 1) for value in (comparison["difference"], *comparison["interval"])
+    ]
+    cost = len(comparison["rival"]["scores"]), round(timing.seconds), round(timing.peak_bytes / 1e9, 2)
     return [result["verdict"], result["candidate"], *percents, *cost]
 
 
@@ -38,15 +40,10 @@ def main():
     parser.add_argument("--dataset", action="append", required=True)
     parser.add_argument("--seeds", type=int, default=3)
     given = parser.parse_args()
-    with given.out.open("a+", newline="", buffering=1) as file:
-        writer = csv.writer(file, lineterminator="\n")
-        if not file.tell():
-            writer.writerow(COLUMNS)
-        file.seek(0)
-        done = {tuple(row[:2]) for row in csv.reader(file)}
+    with resumed_csv(given.out, COLUMNS, 2) as (append, done):
         for seed, dataset in product(map(str, range(given.seeds)), given.dataset):
             if (name := Path(dataset).stem, seed) not in done:
-                writer.writerow([name, seed, *search(dataset, seed)])
+                append([name, seed, *search(dataset, seed)])
 
 
 if __name__ == "__main__":

@@ -16,19 +16,19 @@ import torch
 
 import freqdiff
 from benchmarks.stand_in import Waiting
-from freqdiff.processes import collect_garbage_rarely
-from freqdiff.progress import console
 from freqdiff.runtime.cluster import Node
-from freqdiff.training.grid import grid_png
-from freqdiff.training.run import Run
+from freqdiff.system import collect_garbage_rarely
+from freqdiff.terminal import console
+from freqdiff.training.postprocessing import grid_png
+from freqdiff.training.records import Run
 
 
 @contextmanager
 def stand_ins(seconds: float, machine: Node) -> Iterator[None]:
     task = Waiting(seconds, grid_png(torch.zeros(64, 1, 32, 32, dtype=torch.uint8)))
     with (
-        patch("freqdiff.tuning.request.this_machine", return_value=machine),
-        patch("freqdiff.tuning.request.Prepared.task", return_value=task),
+        patch("freqdiff.commands.request.this_machine", return_value=machine),
+        patch("freqdiff.commands.request.Prepared.task", return_value=task),
     ):
         yield
 
@@ -38,13 +38,13 @@ def search(home: str, trials: int) -> list[Run]:
     result = freqdiff.search(
         "mnist-5k", "power_law", trials=trials, preset="quick", home=home, settings=settings
     )
-    return list(result.findings.trials)
+    return list(result.trials)
 
 
 def slots(home: str, count: int = 64, seconds: float = 60, rounds: int = 4) -> None:
     with stand_ins(seconds, Node(count, gpus=count)):
         runs = search(home, rounds * count)
-    starts, ends = (np.array([run.score(name) for run in runs]) for name in ("start", "end"))
+    starts, ends = (np.array([run.final(name) for run in runs]) for name in ("start", "end"))
     # From when the last slot's process is up, until no trial is left to start.
     first, last = np.sort(starts)[count - 1], starts.max()
     busy = (ends.clip(first, last) - starts.clip(first, last)).sum() / (count * (last - first))
@@ -55,7 +55,7 @@ def slots(home: str, count: int = 64, seconds: float = 60, rounds: int = 4) -> N
 def trials(home: str) -> None:
     with stand_ins(0, Node(2)):
         for count in 50, 100, 500:
-            starts = sorted(run.score("start") for run in search(home, count))
+            starts = sorted(run.final("start") for run in search(home, count))
             began = time.monotonic()
             search(home, count)
             resume = time.monotonic() - began

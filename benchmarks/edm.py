@@ -1,7 +1,6 @@
 """EDM's preconditioning and noise levels (Karras et al., 2022, Table 1), as a baseline recipe."""
 
-from freqdiff.diffusion.recipes import Recipe
-from freqdiff.diffusion.spectral import TIME_PER_LOG_SIGMA, log_normal_timesteps
+from freqdiff.diffusion.recipes import TIME_PER_LOG_SIGMA, Recipe, log_normal_timesteps
 
 
 class Edm(Recipe):
@@ -13,8 +12,8 @@ class Edm(Recipe):
         skip, scale, answer = self._parts(predict, x, level)
         return skip + scale * answer
 
-    def timesteps(self, schedule):
-        return log_normal_timesteps(schedule, -1.2, 1.2)
+    def timesteps(self, schedule, among):
+        return log_normal_timesteps(schedule, -1.2, 1.2).clamp(among[0], among[-1])
 
     @staticmethod
     def _parts(predict, x, level):

@@ -27,9 +27,9 @@ import freqdiff
 from benchmarks.rivals import stock_recipe
 from benchmarks.stock.trial import Judge, PowerLawNoise, sample
 from benchmarks.timed import run_timed
-from freqdiff.processes import ending_new_children
-from freqdiff.progress import console
 from freqdiff.settings.presets import preset_settings
+from freqdiff.system import ending_new_children
+from freqdiff.terminal import console
 from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS
 from freqdiff.tracking.ui import HOST, free_port
 

@@ -8,7 +8,7 @@ hours here and has no part in the error rate. The registry is reduced to its cou
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -16,17 +16,16 @@ from unittest.mock import patch
 
 import numpy as np
 
-from freqdiff.metrics.duel import Duel
+from freqdiff.metrics.significance import Comparison
 from freqdiff.noise.operator import Operator
 from freqdiff.settings.presets import override, preset_settings
 from freqdiff.tracking.ledger import Ledger
-from freqdiff.training.randomness import derive_seed
-from freqdiff.training.run import Report, Run
+from freqdiff.training.records import Report, Run, derive_seed
 from freqdiff.tuning.confirmation import Confirmation
-from freqdiff.tuning.space import shipped_space
+from freqdiff.tuning.space import builtin_space
 from freqdiff.tuning.study import Study
 
-SPACE = shipped_space("power_law")
+SPACE = builtin_space("power_law")
 Truth = Callable[[Operator], float]
 
 
@@ -47,20 +46,23 @@ class Simulation(Ledger):
     def _write(self, name: str, content: dict) -> None:
         pass
 
-    def execute(self, split: str, runs: Iterator[Run], count: int) -> None:
+    def execute(self, runs: Iterable[Run]) -> None:
         for run in runs:
             luck = np.random.default_rng(derive_seed(run.seed, run.spec)).normal(0, self.spread)
             fid = 20 * math.exp(self.truth(run.operator) + luck)
             self.put(Report(replace(run, state="complete", curves={"fid": [(1, fid)]})))
 
-    def ask(self, trials: int = 2, seeds: int | None = None) -> Duel:
+    def ask(self, trials: int = 2, seeds: int | None = None) -> Comparison:
         settings = override(self.settings, {"search.trials": trials, "confirm.seeds": seeds})
         study = Study(self, [SPACE], settings)
         with patch("freqdiff.tuning.proposals.observations", return_value=[]):
-            self.execute("validation", study.runs(), study.remaining())
-        confirmation = Confirmation(self, [study.candidate()], settings.confirm, "fid", self.execute)
-        confirmation.enter = lambda look: self.number_looks(self.tests)
-        return confirmation.decide("white", "white")[0]
+            self.execute(study.runs())
+        confirmation = Confirmation(self, [study.candidate()], self.operators(), settings.confirm, "fid")
+        for _ in confirmation.looks("white"):
+            self.number_looks(self.tests)
+            for runs in confirmation.rounds("white"):
+                self.execute(run for run in runs if not run.settled)
+        return confirmation.comparisons("white", "white")[0]
 
 
 def gain_of(share: float) -> Truth:
@@ -70,11 +72,11 @@ def gain_of(share: float) -> Truth:
 
 def wins_when_pressed(search: Simulation) -> bool:
     """Asks once, then with more trials, then twice with more seeds, and stops at a win."""
-    duel = search.ask()
+    comparison = search.ask()
     for more_seeds in False, True, True:
-        if duel.verdict != "better":
-            duel = search.ask(trials=4, seeds=duel.seeds + 3 if more_seeds else None)
-    return duel.verdict == "better"
+        if comparison.verdict != "better":
+            comparison = search.ask(trials=4, seeds=comparison.seeds + 3 if more_seeds else None)
+    return comparison.verdict == "better"
 
 
 def first_false_wins(models: int, searches: int) -> list[int]:
@@ -89,7 +91,9 @@ def first_false_wins(models: int, searches: int) -> list[int]:
     return found
 
 
-def default_searches(count: int, preset: str, gain: float, spread: float, earlier: int = 0) -> list[Duel]:
+def default_searches(
+    count: int, preset: str, gain: float, spread: float, earlier: int = 0
+) -> list[Comparison]:
     """Each follows `earlier` tests of its registered model."""
     return [
         Simulation(seed, preset, gain_of(gain), spread, {"earlier": earlier}).ask() for seed in range(count)
@@ -108,10 +112,12 @@ def main(count: int = 500) -> None:
         margin = preset_settings(preset).confirm.margin
         for margins, earlier in (0, 0), (0.5, 0), (1, 0), (2, 0), (2, 6):
             duels = default_searches(count, preset, margins * margin, spread, earlier)
-            found = Counter(duel.verdict for duel in duels)
+            found = Counter(comparison.verdict for comparison in duels)
             cells = [preset, f"{spread:.1%}", f"{margins * margin:.1%}", str(earlier + 1)]
             cells += [f"{found[verdict] / count:.1%}" for verdict in verdicts]
-            print(f"| {' | '.join(cells)} | {fmean(duel.seeds for duel in duels):.1f} |", flush=True)
+            print(
+                f"| {' | '.join(cells)} | {fmean(comparison.seeds for comparison in duels):.1f} |", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -19,10 +19,10 @@ from diffusers import UNet2DModel
 from benchmarks.rivals import ALPHA, stock_recipe
 from benchmarks.stock.trial import Judge, PowerLawNoise, sample
 from benchmarks.throughput import our_trainer, race_training, seconds_of
+from freqdiff.data.bands import to_pixels, to_signal
 from freqdiff.data.dataset import prepare
-from freqdiff.data.sources import find_source
-from freqdiff.data.treatment import to_pixels, to_signal
-from freqdiff.metrics.features import FeatureNetwork
+from freqdiff.data.sources.resolve import find_source
+from freqdiff.metrics.extractors import FeatureNetwork
 from freqdiff.metrics.scorer import Scorer
 from freqdiff.metrics.weights import find_weights
 from freqdiff.settings.presets import from_preset, parse_assignments
@@ -31,7 +31,7 @@ from freqdiff.training.model import mixed_precision
 
 def check_against_the_cpu(trainer, images, largest_error):
     """The loss, its gradient and a few samples, from the same weights and draws."""
-    model, results = trainer.average, []
+    model, results = trainer.ema, []
     clean, t = to_signal(torch.tensor(images[:8])), torch.linspace(0, 999, 8).long()
     white = torch.randn_like(clean)
     for device in torch.device("cpu"), trainer.device:
@@ -62,10 +62,10 @@ def race_evaluation(trainer, settings, dataset, data_dir):
     recipe = stock_recipe(settings, shape[0], data_dir, device=device.type)
     judge, noise = Judge(recipe, torch.tensor(real)), PowerLawNoise(ALPHA, 1, shape[-1], device)
     unet = UNet2DModel.from_config(recipe.unet).to(device).eval()
-    unet.load_state_dict(trainer.average.network.unet.state_dict())
+    unet.load_state_dict(trainer.ema.network.unet.state_dict())
 
     def ours(steps=scoring.steps):
-        return scorer.score(to_pixels(torch.cat(list(trainer.average.batches(scoring.samples, 0, steps)))))
+        return scorer.score(to_pixels(torch.cat(list(trainer.ema.batches(scoring.samples, 0, steps)))))
 
     def stock(**changes):
         return judge.score(sample(replace(recipe, **changes), unet, noise, shape))

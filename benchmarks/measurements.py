@@ -6,7 +6,6 @@ Rows that FILE.csv has are not measured again, so the command resumes. `benchmar
 """
 
 import argparse
-import csv
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
@@ -14,12 +13,12 @@ from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
+from benchmarks.common import quick_request, resumed_csv
+from freqdiff.noise.serialization import parse_operator
 from freqdiff.runtime.placement import this_machine
 from freqdiff.settings.presets import preset_settings
-from freqdiff.training.checkpoints import Checkpoints
-from freqdiff.training.randomness import derive_seed
-from freqdiff.training.run import Run
-from freqdiff.tuning.request import Request
+from freqdiff.training.records import Run, derive_seed
+from freqdiff.training.trial import Checkpoints
 
 QUICK_STEPS = preset_settings("quick").train.steps
 # They span the shipped power-law space. The first three are those that the spread is measured on.
@@ -37,16 +36,17 @@ OPERATORS = [
 
 @cache
 def prepared(dataset, steps=QUICK_STEPS):
-    settings = {"run.device": "cpu", "train.steps": steps}
-    return Request.check(dataset, {"preset": "quick", "settings": settings, "local": True}).prepare()
+    return quick_request(dataset, {"train.steps": steps}).prepare()
 
 
 def measure(dataset, spec, number, steps):
     data = prepared(dataset, steps)
     with tempfile.TemporaryDirectory() as folder:
         task = data.task("test", Checkpoints(folder), threads=1)
-        *_, ending = task.trial(Run("run", "confirm", "", number, spec, derive_seed("measurement", number)))
-    return [data.dataset.name, spec, number, steps, round(ending.run.score("fid"), 4)]
+        *_, ending = task.trial(
+            Run("run", "confirm", "", number, parse_operator(spec), derive_seed("measurement", number))
+        )
+    return [data.dataset.name, spec, number, steps, round(ending.run.final("fid"), 4)]
 
 
 def main():
@@ -60,21 +60,16 @@ def main():
     name, steps = prepared(given.dataset).dataset.name, given.length * QUICK_STEPS
     prepared(given.dataset).scorer("test")  # cached once, before the workers start
     with (
-        given.out.open("a+", newline="", buffering=1) as file,
+        resumed_csv(given.out, ["data", "operator", "seed", "steps", "fid"], 4) as (append, done),
         ProcessPoolExecutor(this_machine().cores, get_context("spawn")) as pool,
     ):
-        writer = csv.writer(file, lineterminator="\n")
-        if not file.tell():
-            writer.writerow(["data", "operator", "seed", "steps", "fid"])
-        file.seek(0)
-        done = {tuple(row[:4]) for row in csv.reader(file)}
         jobs = [
             pool.submit(measure, given.dataset, spec, number, steps)
             for number, spec in product(range(given.seeds), OPERATORS[: given.operators])
             if (name, spec, str(number), str(steps)) not in done
         ]
         for job in jobs:
-            writer.writerow(job.result())
+            append(job.result())
 
 
 if __name__ == "__main__":

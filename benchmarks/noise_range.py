@@ -12,7 +12,7 @@ from diffusers import UNet2DModel
 
 from benchmarks.measurements import prepared
 from freqdiff import White
-from freqdiff.data.treatment import to_pixels
+from freqdiff.data.bands import to_pixels
 from freqdiff.diffusion.process import Process
 from freqdiff.settings.presets import preset_settings
 

@@ -21,7 +21,7 @@ from PIL import Image
 
 from freqdiff.data.dataset import Dataset, load_images, prepare
 from freqdiff.data.settings import DataSettings
-from freqdiff.data.sources import find_source
+from freqdiff.data.sources.resolve import find_source
 
 SIDE = 64
 PHOTO_SIZE = (1732, 1155)  # 2.0 megapixels, and not a multiple of JPEG's 8 px blocks
@@ -31,7 +31,7 @@ PREPARE = f"""
 import sys
 from freqdiff.data.dataset import prepare
 from freqdiff.data.settings import DataSettings
-from freqdiff.data.sources import find_source
+from freqdiff.data.sources.resolve import find_source
 prepare(find_source(sys.argv[1], DataSettings(size={SIDE})))
 """
 

@@ -17,20 +17,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.common import quick_request
 from benchmarks.rivals import ALPHA, OURS, stock_recipe
 from benchmarks.stock.trial import Judge, run_trial
 from benchmarks.timed import run_timed
-from freqdiff.processes import keep_freed_memory
+from freqdiff.noise.families import PowerLaw
+from freqdiff.runtime.ray_compat import home_without_cloud_probe
 from freqdiff.settings.presets import parse_assignments
+from freqdiff.system import keep_freed_memory
 from freqdiff.tracking.ledger import Ledger
-from freqdiff.training.checkpoints import Checkpoints
-from freqdiff.training.run import Run
-from freqdiff.tuning.request import Request
+from freqdiff.training.records import Run
+from freqdiff.training.trial import Checkpoints
 
 
 def prepared(given, **changes):
-    settings = parse_assignments(given.set) | {"run.device": "cpu"} | changes
-    request = Request.check(given.dataset, {"preset": "quick", "settings": settings, "local": True})
+    request = quick_request(given.dataset, parse_assignments(given.set) | changes)
     return request.prepare(), request.placement.slots
 
 
@@ -45,10 +46,10 @@ def rivals(data):
 def our_trial(given, seed):
     with tempfile.TemporaryDirectory() as folder:
         task = prepared(given, **{"run.evaluations": 1})[0].task("validation", Checkpoints(folder), threads=1)
-        task.readings[""].scorer.score(task.images[:2])  # builds Inception, as the rival's Judge has
+        task.evaluators[""].scorer.score(task.images[:2])  # builds Inception, as the rival's Judge has
         start = time.perf_counter()
-        *_, ending = task.trial(Run("trial", "trial", "", 0, f"power_law:alpha={ALPHA}", seed))
-        return time.perf_counter() - start, ending.run.score("fid")
+        *_, ending = task.trial(Run("trial", "trial", "", 0, PowerLaw(ALPHA), seed))
+        return time.perf_counter() - start, ending.run.final("fid")
 
 
 def stock_trial(recipe, images, seed):
@@ -97,9 +98,10 @@ def stock_search(recipe, settings, seeds, cores, images, folder):
     job = {"recipe": asdict(recipe), "images": str(images), "storage": str(folder / "tune"), "cores": cores}
     job |= {"trials": settings.search.trials, "seeds": seeds}
     (folder / "job.json").write_text(json.dumps(job))
-    # With this file in its home, Ray does not ask the cloud metadata addresses where it is.
-    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    quiet = {"HOME": str(folder), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    quiet = home_without_cloud_probe(folder) | {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
     quiet["PYTHONPATH"] = os.pathsep.join(sys.path)
     timing = run_timed([sys.executable, "-m", "benchmarks.stock.search", folder / "job.json"], quiet)
     return timing.seconds, json.loads(next(t for t in timing.lines if t.startswith('{"operator"')))[
@@ -117,7 +119,7 @@ def race_searches(given, data, cores, images):
     print(f"Our peak memory is {timing.peak_bytes / 1e9:.2f} GB.")
 
     def results():
-        white = [run.score("fid") for run in ledger.of_role("confirm") if run.spec == "white"]
+        white = [run.final("fid") for run in ledger.of_role("confirm") if run.spec == "white"]
         yield OURS, (timing.seconds, np.mean(white))
         for name, recipe in rivals(data).items():
             yield name, stock_search(recipe, data.settings, len(white), cores, images, images.parent)

@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.stock.trial import Recipe
 from freqdiff.metrics.weights import find_weights
-from freqdiff.training.building import new_network
+from freqdiff.training.model import new_network
 
 OURS = "freqdiff"
 ALPHA = -0.3  # of the power law that both sides are timed with

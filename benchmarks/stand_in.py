@@ -1,11 +1,11 @@
-"""A trial that only waits, so that what is timed is the driver. Without torch, 64 fit in memory."""
+"""A trial that only waits, so that what is timed is the driver."""
 
 import random
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from freqdiff.training.run import Report, Run
+from freqdiff.training.records import Report, Run
 
 
 @dataclass

@@ -20,19 +20,19 @@ import numpy as np
 import torch
 
 import freqdiff
+from benchmarks.common import quick_request
 from benchmarks.edm import Edm
 from benchmarks.steps_report import BASELINES, report
-from freqdiff.data.treatment import to_pixels
+from freqdiff.data.bands import to_pixels
 from freqdiff.errors import Diverged
 from freqdiff.files import digest, write_json
-from freqdiff.noise.forms import parse_operator
-from freqdiff.processes import keep_freed_memory
+from freqdiff.noise.serialization import parse_operator
 from freqdiff.runtime.placement import this_machine
 from freqdiff.settings.presets import override
-from freqdiff.training.building import new_process
-from freqdiff.training.randomness import derive_seed
+from freqdiff.system import keep_freed_memory
+from freqdiff.training.model import new_process
+from freqdiff.training.records import derive_seed
 from freqdiff.training.trainer import Trainer
-from freqdiff.tuning.request import Request
 
 # Fixed beforehand. The rate is constant, so a checkpoint is also a shorter run's end.
 SHARED = {
@@ -73,8 +73,7 @@ class Training:
 
 @cache
 def prepared(dataset, final):
-    options = {"preset": "quick", "settings": SHARED | (FULL if final else ROUGH), "local": True}
-    return Request.check(dataset, options).prepare()
+    return quick_request(dataset, SHARED | (FULL if final else ROUGH)).prepare()
 
 
 def schedule(steps, rate):
@@ -102,7 +101,7 @@ def train(training, folder):
         while trainer.steps_done < stop:
             trainer.step()
         seconds += time.process_time() - started
-        curve.append({"step": stop, "seconds": seconds} | fids(trainer.average, seed, scorers))
+        curve.append({"step": stop, "seconds": seconds} | fids(trainer.ema, seed, scorers))
     write_json(path, result := asdict(training) | {"data": data.dataset.name, "curve": curve})
     print(data.dataset.name, training.arm, training.spec, training.rate, curve, flush=True)
     return result
@@ -164,7 +163,7 @@ def searched(dataset, rate, folder):
     shape = freqdiff.search(dataset, FAMILIES, trials=TRIALS, **options)
     gain = freqdiff.search(dataset, space=gain_only, trials=GAIN_TRIALS, **options)
     found = {
-        "data": shape.findings.protocol.subject,
+        "data": shape.result.protocol.subject,
         "searched": str(shape.candidate),
         "gain": str(gain.candidate),
     }

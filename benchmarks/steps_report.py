@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 from pyarrow import csv
 
-from freqdiff.report.sheet import Estimate, Sheet
-from freqdiff.report.tables import table_of
+from freqdiff.metrics.significance import Scores
+from freqdiff.report.tables import Sheet, table_of
 
 TITLES = {
     "ddpm": "ddpm, white",
@@ -52,7 +52,7 @@ def rounded(point):
 def curve(seeds):
     """Test FID by step."""
     return {
-        points[0]["step"]: Estimate.of([point["test"] for point in points])
+        points[0]["step"]: Scores.of([point["test"] for point in points])
         for points in zip(*(seed["curve"] for seed in seeds), strict=True)
     }
 
@@ -60,7 +60,7 @@ def curve(seeds):
 def mark(seeds, length=math.inf):
     """The test FID of each seed's best checkpoint on validation."""
     within = [[point for point in seed["curve"] if point["step"] <= length] for seed in seeds]
-    return Estimate.of([min(points, key=lambda point: point["validation"])["test"] for points in within])
+    return Scores.of([min(points, key=lambda point: point["validation"])["test"] for points in within])
 
 
 def reached(seeds, target):

@@ -15,9 +15,9 @@ import torch
 from benchmarks.error_rate import Simulation
 from benchmarks.measurements import prepared
 from benchmarks.surfaces import PAPERS_SEEDS, surfaces
-from freqdiff.noise.forms import parse_operator
+from freqdiff.noise.serialization import parse_operator
 from freqdiff.settings.presets import override
-from freqdiff.tuning.selection import choose
+from freqdiff.tuning.proposals import choose
 from freqdiff.tuning.study import Study
 
 RELIABILITY, STREAK, MOST_TRIALS, GRID_POINTS = 0.8, 3, 60, 9
@@ -29,7 +29,7 @@ def ours(surface, seed):
     for run in Study(
         ledger, [surface.space], override(ledger.settings, {"search.trials": MOST_TRIALS})
     ).runs():
-        ledger.execute("validation", iter([run]), 1)
+        ledger.execute([run])
         yield parse_operator(choose([surface.space], ledger.of_role("trial"), "fid") or "white")
 
 

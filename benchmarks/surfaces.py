@@ -10,11 +10,11 @@ import numpy as np
 from benchmarks.agreement import pooled_spread, read_log_fids
 from benchmarks.measurements import OPERATORS, QUICK_STEPS
 from freqdiff import PowerLaw, TwoBand
-from freqdiff.noise.forms import Shipped, parse_operator
-from freqdiff.tuning.space import Range, Space, shipped_space
+from freqdiff.noise.serialization import BuiltinFamily, parse_operator
+from freqdiff.tuning.space import Range, Space, builtin_space
 
 RESULTS = Path(__file__).parents[1] / "docs" / "results"
-PAPERS_SPACE = Space("two_band", Shipped("two_band"), {"gamma_l": Range(low=0.1, high=0.9)}, {}, {})
+PAPERS_SPACE = Space("two_band", BuiltinFamily("two_band"), {"gamma_l": Range(low=0.1, high=0.9)}, {}, {})
 PAPERS_SEEDS = 3
 WHITE_IN = {"power_law": PowerLaw(0), "two_band": TwoBand(0.5)}
 
@@ -52,7 +52,7 @@ def surfaces(protocol):
     data, images = protocol.subject, (protocol.size, protocol.spectrum().power)
     measured = read_log_fids(RESULTS / "operators.csv")[data][QUICK_STEPS]
     if len(measured) == len(OPERATORS):
-        space, seeds = shipped_space("power_law").on(*images), min(map(len, measured.values()))
+        space, seeds = builtin_space("power_law").on(*images), min(map(len, measured.values()))
         logs = np.array([scores[:seeds] for scores in measured.values()])
         points = [space.positions(PowerLaw(0) if s == "white" else parse_operator(s)) for s in measured]
         spread = pooled_spread([measured[spec] for spec in OPERATORS[:3]])

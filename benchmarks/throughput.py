@@ -11,8 +11,8 @@ from benchmarks.rivals import ALPHA, OURS, stock_recipe
 from benchmarks.stock.trial import PowerLawNoise, Training
 from freqdiff import PowerLaw
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.processes import keep_freed_memory
-from freqdiff.training.building import new_process
+from freqdiff.system import keep_freed_memory
+from freqdiff.training.model import new_process
 from freqdiff.training.trainer import Trainer
 
 WARM_STEPS, STEPS_BETWEEN_SYNCS, BATCHES_AN_EPOCH = 5, 10, 100
@@ -51,7 +51,7 @@ def contend(settings, recipe, size, device, pipe):
     pipe.send(steps * settings.train.batch / seconds)
 
 
-class Side:
+class Scores:
     """The processes that share the card: as many as `standard` runs for us, and one for a rival."""
 
     def __init__(self, settings, recipe, size, device):
@@ -98,7 +98,7 @@ def race_training(settings, given, deadline):
         sides = {}
         for size in given.sizes:
             for name, recipe in recipes.items():
-                sides[size, name] = Side(settings, recipe, size, torch.device(given.device))
+                sides[size, name] = Scores(settings, recipe, size, torch.device(given.device))
                 stack.callback(sides[size, name].stop)
         ready = {
             key: side.wait(deadline - len(sides) * (given.time_seconds + 1)) for key, side in sides.items()

@@ -17,17 +17,16 @@ from freqdiff.api import (
     train,
 )
 from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.files import FAMILY_NAMES
 
 # These need torch, which `freqdiff --help` should not wait for.
 _LAZY = {
     "Operator": "freqdiff.noise.operator",
-    "Judge": "freqdiff.tuning.evaluation",
+    "Judge": "freqdiff.commands.evaluate",
     "ShapedNoisePipeline": "freqdiff.training.pipeline",
-    "sample_unet": "freqdiff.diffusion.own_unet",
-    **dict.fromkeys(
-        ["White", "PowerLaw", "ExpDecay", "BandPass", "TwoBand", "DataMatched", "Radial", "TimeVarying"],
-        "freqdiff.noise.families",
-    ),
+    "sample_unet": "freqdiff.diffusion.diffusers_compat",
+    # Each built-in family has a space file, whose name is that of its class in snake case.
+    **{name.title().replace("_", ""): "freqdiff.noise.families" for name in FAMILY_NAMES},
 }
 __all__ = [
     "FreqdiffError",

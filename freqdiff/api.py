@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from freqdiff.errors import FreqdiffError, InputError
-from freqdiff.processes import as_a_guest
+from freqdiff.system import as_a_guest
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from freqdiff.experiments.reproduce import Reproduction
-    from freqdiff.noise.carry import Carry
+    from freqdiff.commands.evaluate import Evaluation
+    from freqdiff.commands.inspect import Inspection
+    from freqdiff.experiments.design import Reproduction
+    from freqdiff.noise.grid import Carry
     from freqdiff.noise.operator import Operator
+    from freqdiff.report.result import Result
+    from freqdiff.settings.options import Location, Options
     from freqdiff.tracking.registry import AnyOperator
     from freqdiff.training.objective import Objective
-    from freqdiff.tuning.inspection import Inspection
-    from freqdiff.tuning.request import Location, Options
-    from freqdiff.tuning.results import Comparison, Evaluation, SearchResult
 
 
 @as_a_guest()
@@ -32,13 +33,13 @@ def search(
     space: Location | None = None,
     trials: int | None = None,
     **options: Unpack[Options],
-) -> SearchResult:
+) -> Result:
     """Find the best operator of a family (by default, of all), and test it against white noise.
 
     `objective(operator, seed)` replaces our training: it returns a score to minimise, or yields them.
     """
     _refuse_beside_a_cluster("search", options)
-    from freqdiff.tuning.search import Search
+    from freqdiff.commands.search import Search
 
     return _decide(Search(dataset, family, space, trials, options, objective))
 
@@ -50,10 +51,10 @@ def compare(
     *,
     seeds: int | None = None,
     **options: Unpack[Options],
-) -> Comparison:
+) -> Result:
     """Run the confirmation alone, on any operators."""
     _refuse_beside_a_cluster("compare", options)
-    from freqdiff.tuning.compare import Compare
+    from freqdiff.commands.compare import Compare
 
     several = isinstance(operators, Sequence) and not isinstance(operators, str)
     return _decide(Compare(dataset, operators if several else [operators], seeds, options))  # type: ignore[list-item]
@@ -63,7 +64,7 @@ def compare(
 def train(dataset: Location, operator: AnyOperator, out: Location, **options: Unpack[Options]) -> Evaluation:
     """Train one model into the folder `out`, and score it on the validation split."""
     _refuse_beside_a_cluster("train", options)
-    from freqdiff.tuning.final import Train
+    from freqdiff.commands.train import Train
 
     return _perform(Train(dataset, operator, out, options))
 
@@ -71,8 +72,8 @@ def train(dataset: Location, operator: AnyOperator, out: Location, **options: Un
 @as_a_guest()
 def evaluate(target: Location, dataset: Location, **options: Unpack[Options]) -> Evaluation:
     """Score a saved model, or any images, on the test split."""
+    from freqdiff.commands.evaluate import Evaluate
     from freqdiff.remote.connection import refuse_download_beside_a_cluster
-    from freqdiff.tuning.evaluation import Evaluate
 
     job = Evaluate(target, dataset, options)
     refuse_download_beside_a_cluster(job.request.source, options.get("local", False))
@@ -88,8 +89,8 @@ def inspect(
     **options: Unpack[Options],
 ) -> Inspection:
     """The images' spectrum, its bands of excess power, what `operator` does to it, and operators to try."""
+    from freqdiff.commands.inspect import Inspect
     from freqdiff.remote.connection import refuse_download_beside_a_cluster
-    from freqdiff.tuning.inspection import Inspect
 
     job = Inspect(dataset, operator, out, options)
     refuse_download_beside_a_cluster(job.request.source, options.get("local", False))
@@ -109,7 +110,7 @@ def reproduce(
 ) -> Reproduction:
     """Run `figure2`, `table1`, `figure3` or `table2` of the paper."""
     _refuse_beside_a_cluster("reproduce", options)
-    from freqdiff.experiments.reproduce import Reproduce
+    from freqdiff.commands.reproduce import Reproduce
 
     corruptions = [corruptions] if isinstance(corruptions, str) else corruptions
     return _perform(Reproduce(experiment, dataset, seeds, corruptions, unscaled, out, options))
@@ -120,15 +121,15 @@ def sample(model: Location, n: int, *, seed: int = 0, settings: Mapping[str, Any
     """`n` (C, H, W) images from a saved model: uint8 pictures, or values in their original units."""
     import torch
 
-    from freqdiff.tuning import sampling
+    from freqdiff.commands.sample import sample_batches
 
-    return torch.cat(list(sampling.sample(model, n, seed, settings)))
+    return torch.cat(list(sample_batches(model, n, seed, settings)))
 
 
 @as_a_guest()
 def export_pipeline(model: Location, out: Location) -> None:
     """Write a saved model as a diffusers folder that samples with the right noise."""
-    from freqdiff.tuning.sampling import save_pipeline
+    from freqdiff.commands.sample import save_pipeline
 
     save_pipeline(Path(model).expanduser(), Path(out).expanduser())
 
@@ -161,7 +162,7 @@ def load_operator(
 
 
 def save_operator(operator: Operator, path: Location) -> None:
-    from freqdiff.noise.forms import write_operator
+    from freqdiff.noise.serialization import write_operator
 
     write_operator(operator, Path(path).expanduser())
 
@@ -191,16 +192,16 @@ def _refuse_beside_a_cluster(command: str, options: Options) -> None:
 
 
 def _perform(job: Any) -> Any:
-    from freqdiff.tuning.plan import announce
+    from freqdiff.commands.job import announce
 
     announce(job.plan())
     return job.run()
 
 
 def _decide(job: Any) -> Any:
-    from freqdiff.progress import console
     from freqdiff.report.words import verdict_lines
+    from freqdiff.terminal import console
 
     result = _perform(job)
-    console.print(*verdict_lines(result.findings), f"Report: {result.report}", sep="\n")
+    console.print(*verdict_lines(result), f"Report: {result.report}", sep="\n")
     return result

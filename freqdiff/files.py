@@ -12,6 +12,10 @@ from typing import Any
 
 from freqdiff.errors import InputError
 
+_PACKAGE = Path(__file__).parent
+# A wheel holds them inside the package, and a checkout beside it.
+SEARCH_SPACES = (_PACKAGE if (_PACKAGE / "search_spaces").is_dir() else _PACKAGE.parent) / "search_spaces"
+FAMILY_NAMES = sorted(path.stem for path in SEARCH_SPACES.glob("*.yaml"))
 DRAFT = ".freqdiff-draft-"
 
 

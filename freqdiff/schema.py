@@ -1,5 +1,6 @@
 """Typed reading of what users type: YAML, and sections of named values."""
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -61,3 +62,9 @@ def read_yaml(path: Path) -> Any:
         return parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def yaml_text(content: Mapping[str, Any]) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.dump(content, text)
+    return text.getvalue()

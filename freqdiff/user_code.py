@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
-from unittest.mock import patch
 
 from freqdiff.errors import InputError, unknown
+from freqdiff.system import patched
 
 FUNCTION = re.compile(r"(?P<file>.+?\.py):(?P<name>\w+)")
 
@@ -71,7 +71,7 @@ def _run(source: UserFunction) -> dict[str, Any]:
     sys.modules[module.__name__] = module  # where dataclasses look for it
     try:
         # Compiled here and not imported: a quick edit can leave Python's cached bytecode in force.
-        with patch.object(sys, "path", [str(source.path.parent), *sys.path]):
+        with patched(sys, "path", [str(source.path.parent), *sys.path]):
             exec(compile(source.code, str(source.path), "exec"), vars(module))
     except (Exception, SystemExit) as error:
         raise source.failure(error) from error

@@ -8,10 +8,10 @@ from hypothesis import settings
 
 from freqdiff.data.dataset import prepare
 from freqdiff.data.settings import DataSettings
-from freqdiff.data.sources import find_source
+from freqdiff.data.sources.resolve import find_source
 from freqdiff.metrics.weights import find_weights
-from freqdiff.processes import collect_garbage_rarely, keep_freed_memory
 from freqdiff.runtime.pool import Pool, run_here
+from freqdiff.system import collect_garbage_rarely, keep_freed_memory
 from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, Store
 from tests.shell import Shell
 from tests.support import TINY

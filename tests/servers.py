@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import contextmanager
 
-from freqdiff.processes import ending_new_children
+from freqdiff.system import ending_new_children
 from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS
 
 

@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from freqdiff.training.grid import grid_png
-from freqdiff.training.randomness import derive_seed
-from freqdiff.training.run import Report
+from freqdiff.training.postprocessing import grid_png
+from freqdiff.training.records import Report, derive_seed
 
 
 def scored(run, fid):

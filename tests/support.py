@@ -12,7 +12,7 @@ from freqdiff import cli
 from freqdiff.noise.families import FAMILIES
 from freqdiff.noise.grid import cycles_per_pixel
 from freqdiff.settings.presets import override, preset_settings
-from freqdiff.tuning.space import shipped_space
+from freqdiff.tuning.space import builtin_space
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,7 +29,7 @@ TINY = {
 
 def off_centre(family):
     """A point of the shipped space, so that a new family is tested unasked."""
-    space = shipped_space(family)
+    space = builtin_space(family)
     operator = space.at([0.85 - 0.2 * (axis % 2) for axis in range(len(space.searched))])
     power = 1 / (cycles_per_pixel(16, 16)[None] ** 2 + 0.01)
     return operator.fixed_at((16, 16), power) if family == "data_matched" else operator

@@ -50,8 +50,8 @@ def main():
     optuna = OptunaSearch(points_to_evaluate=[WHITE])
     trials = fit(job, recipe, "validation", SPACE, search_alg=optuna, num_samples=job["trials"])
     best = min((trial for trial in trials if trial.config != WHITE), key=lambda t: t.metrics["fid"]).config
-    duel = {"operator": tune.grid_search([best, WHITE])}
-    runs = fit(job, replace(recipe, evaluations=1), "test", duel, num_samples=job["seeds"])
+    comparison = {"operator": tune.grid_search([best, WHITE])}
+    runs = fit(job, replace(recipe, evaluations=1), "test", comparison, num_samples=job["seeds"])
     fids = [[run.metrics["fid"] for run in runs if run.config["operator"] == side] for side in (best, WHITE)]
     p = ttest_ind(*np.log(fids), equal_var=False).pvalue
     print(json.dumps({"operator": best, "fid": np.mean(fids[0]), "white_fid": np.mean(fids[1]), "p": p}))

@@ -12,8 +12,8 @@ import typer
 
 from freqdiff.cli.commands import app
 from freqdiff.errors import FreqdiffError, InputError
-from freqdiff.processes import collect_garbage_rarely, keep_freed_memory
-from freqdiff.progress import console
+from freqdiff.system import collect_garbage_rarely, keep_freed_memory
+from freqdiff.terminal import console
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -43,7 +43,7 @@ def run(arguments: Sequence[str]) -> int:
             f"the disk is full ({error}): free some space and run this again." if full else str(error), FAILED
         )
     if status == INTERRUPTED:  # Typer turns a KeyboardInterrupt into this
-        console.print("Interrupted. The same command can be run again.")
+        console.print("Interrupted. If you run it again, the same command carries on.")
     return status
 
 

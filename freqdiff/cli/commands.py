@@ -4,15 +4,22 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
-from typer import Argument, Context, Option, Typer
+from typer import Argument, Context, Exit, Option, Typer
 
-from freqdiff.cli import cluster, flags, summary
-from freqdiff.cli.flags import OPERATOR_FORMS, job_options, typed_settings
+from freqdiff.cli import summary
+from freqdiff.cli.flags import as_typed, job_options, typed_settings, with_shared_flags
 from freqdiff.cli.summary import report
+from freqdiff.data.sources.catalog import NAMED_SETS
 from freqdiff.errors import FreqdiffError
-from freqdiff.progress import console
+from freqdiff.files import FAMILY_NAMES
+from freqdiff.terminal import console
+
+if TYPE_CHECKING:
+    from freqdiff.remote.connection import Head
+    from freqdiff.remote.forward import Outcome
+
 
 app = Typer(
     help="Find the best frequency-shaped forward noise for a diffusion model, "
@@ -22,17 +29,21 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+OPERATOR_FORMS = "white, power_law:alpha=-0.5, my.py:fn:angle=1, a JSON file, or models:/NAME@best."
 FAMILY_HELP = (
-    "power_law, exp_decay, band_pass, two_band, data_matched, radial, time_varying, white, "
+    f"{', '.join(FAMILY_NAMES)}, "
     "several with commas, auto for all but white (default), or your own as my.py:fn."
 )
+Dataset = Annotated[
+    str, Option(metavar="NAME|PATH", help=f"{', '.join(NAMED_SETS)}, hf:OWNER/NAME, or your own images.")
+]
 
 
 @app.command()
-@flags.shared(flags.of_training, flags.of_bands, flags.of_place)
+@with_shared_flags
 def search(
     context: Context,
-    dataset: flags.Dataset,
+    dataset: Dataset,
     family: Annotated[str | None, Option(metavar="NAME", help=FAMILY_HELP)] = None,
     space: Annotated[
         Path | None, Option(metavar="FILE", help="Your edit of a file in search_spaces/.")
@@ -40,18 +51,18 @@ def search(
     trials: Annotated[int | None, Option(metavar="N", help="White noise counts. Raise it to extend.")] = None,
 ) -> None:
     """Find the best operator, and test it against white noise."""
-    if head := cluster.head_for(context):
-        cluster.forward(context, head)
-    from freqdiff.tuning.search import Search
+    if head := _head_for(context):
+        _forward(context, head)
+    from freqdiff.commands.search import Search
 
     _perform(context, Search(dataset, family, space, trials, job_options(context)), summary.of_search)
 
 
 @app.command()
-@flags.shared(flags.of_training, flags.of_bands, flags.of_place)
+@with_shared_flags
 def compare(
     context: Context,
-    dataset: flags.Dataset,
+    dataset: Dataset,
     operators: Annotated[
         list[str], Option("--operator", metavar="OPERATOR", help=f"Repeat it. {OPERATOR_FORMS}")
     ],
@@ -60,102 +71,82 @@ def compare(
     ] = None,
 ) -> None:
     """Test operators against white noise, or against the first, on fresh seeds."""
-    if head := cluster.head_for(context):
-        cluster.forward(context, head)
-    from freqdiff.tuning.compare import Compare
+    if head := _head_for(context):
+        _forward(context, head)
+    from freqdiff.commands.compare import Compare
 
     _perform(context, Compare(dataset, operators, seeds, job_options(context)), summary.of_comparison)
 
 
 @app.command()
-@flags.shared(flags.of_training, flags.of_bands, flags.of_place)
+@with_shared_flags
 def train(
     context: Context,
-    dataset: flags.Dataset,
+    dataset: Dataset,
     operator: Annotated[str, Option("--operator", metavar="OPERATOR", help=OPERATOR_FORMS)],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")],
 ) -> None:
     """Train a final model with any operator."""
-    if head := cluster.head_for(context):
-        cluster.forward(context, head, out)
-    from freqdiff.tuning.final import Train
+    if head := _head_for(context):
+        _forward(context, head, out)
+    from freqdiff.commands.train import Train
 
     _perform(context, Train(dataset, operator, out, job_options(context)), summary.of_training)
 
 
 @app.command()
+@with_shared_flags
 def sample(
     context: Context,
     model: Annotated[Path, Argument(metavar="MODEL", help="A folder that train wrote.")],
     count: Annotated[int, Option("-n", metavar="N", help="How many images.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the PNGs, or float TIFFs.")],
     seed: Annotated[int, Option(metavar="N", help="The same seed gives the same images.")] = 0,
-    assignments: flags.Set = None,
-    as_json: flags.Json = False,
 ) -> None:
     """Draw images from a model, with the noise it was trained on."""
-    from freqdiff.tuning.sampling import save_samples
+    from freqdiff.commands.sample import save_samples
 
     save_samples(model, count, seed, typed_settings(context), out.expanduser())
     report(context.params, f"Wrote {count:,} images to {out}.", {"count": count, "out": str(out.absolute())})
 
 
 @app.command()
-@flags.shared(flags.of_bands)
+@with_shared_flags
 def evaluate(
     context: Context,
     target: Annotated[
         Path, Argument(metavar="MODEL|IMAGES", help="A folder that train wrote, or any images.")
     ],
-    dataset: flags.Dataset,
-    preset: flags.Preset = None,
-    seed: flags.Seed = None,
-    assignments: flags.Set = None,
-    settings_file: flags.SettingsFile = None,
-    home: Annotated[Path | None, Option(hidden=True)] = None,
-    local: flags.Local = False,
-    data_dir: flags.DataDir = None,
-    dry_run: flags.DryRun = False,
-    as_json: flags.Json = False,
+    dataset: Dataset,
 ) -> None:
     """Score a model or images on the test split."""
+    from freqdiff.commands.evaluate import Evaluate
     from freqdiff.remote.connection import refuse_download_beside_a_cluster
-    from freqdiff.tuning.evaluation import Evaluate
 
     job = Evaluate(target, dataset, job_options(context))
-    refuse_download_beside_a_cluster(job.request.source, local)
+    refuse_download_beside_a_cluster(job.request.source, context.params["local"])
     _perform(context, job, summary.of_evaluation)
 
 
 @app.command()
-@flags.shared(flags.of_bands)
+@with_shared_flags
 def inspect(
     context: Context,
-    dataset: flags.Dataset,
+    dataset: Dataset,
     operator: Annotated[str | None, Option("--operator", metavar="OPERATOR", help=OPERATOR_FORMS)] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="A new folder for a figure and the JSON.")] = None,
-    preset: flags.Preset = None,
-    recipe: flags.Recipe = None,
-    scheduler: flags.Scheduler = None,
-    assignments: flags.Set = None,
-    settings_file: flags.SettingsFile = None,
-    home: flags.Home = None,
-    local: flags.Local = False,
-    data_dir: flags.DataDir = None,
-    dry_run: flags.DryRun = False,
-    as_json: flags.Json = False,
 ) -> None:
     """Look at the images' spectrum, and get bands to omit and operators to try. It trains nothing."""
+    from freqdiff.commands.inspect import Inspect
     from freqdiff.remote.connection import refuse_download_beside_a_cluster
-    from freqdiff.tuning.inspection import Inspect
 
     job = Inspect(dataset, operator, out, job_options(context))
-    refuse_download_beside_a_cluster(job.request.source, local)
+    refuse_download_beside_a_cluster(job.request.source, context.params["local"])
     _perform(context, job, summary.of_inspection)
 
 
 @app.command()
-@flags.shared(flags.of_training, flags.of_place)
+@with_shared_flags
 def reproduce(
     context: Context,
     experiment: Annotated[
@@ -177,15 +168,16 @@ def reproduce(
     out: Annotated[Path | None, Option(metavar="DIR", help="A new folder for a copy of the results.")] = None,
 ) -> None:
     """Run one of the paper's experiments, and write its table or figure."""
-    if head := cluster.head_for(context):
-        cluster.forward(context, head, out)
-    from freqdiff.experiments.reproduce import Reproduce
+    if head := _head_for(context):
+        _forward(context, head, out)
+    from freqdiff.commands.reproduce import Reproduce
 
     job = Reproduce(experiment, dataset, seeds, corruptions or [], unscaled, out, job_options(context))
     _perform(context, job, summary.of_reproduction)
 
 
 @app.command()
+@with_shared_flags
 def fetch(
     context: Context,
     to: Annotated[Path, Option(metavar="DIR", help="The folder to copy across and pass as --data-dir.")],
@@ -195,19 +187,15 @@ def fetch(
     preset: Annotated[
         str, Option(metavar="NAME", help="quick fetches only the part that it uses.")
     ] = "standard",
-    assignments: flags.Set = None,
-    settings_file: flags.SettingsFile = None,
-    dry_run: flags.DryRun = False,
-    as_json: flags.Json = False,
 ) -> None:
     """Gather weights and data for a machine without a network."""
-    from freqdiff.tuning.fetch import Fetch
+    from freqdiff.commands.fetch import Fetch
 
     _perform(context, Fetch(to, datasets or [], preset, typed_settings(context)), summary.of_fetch)
 
 
 @app.command()
-@flags.shared(flags.of_place)
+@with_shared_flags
 def export(
     context: Context,
     out: Annotated[Path, Option(metavar="DIR", help="A new folder.")],
@@ -215,44 +203,41 @@ def export(
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Which search. Default: the latest.")
     ] = None,
-    home: flags.Home = None,
-    as_json: flags.Json = False,
 ) -> None:
     """Copy a finished search into a folder that opens anywhere, or write MODEL as a diffusers folder."""
     if model:
-        from freqdiff.tuning.sampling import save_pipeline
+        from freqdiff.commands.sample import save_pipeline
 
         save_pipeline(model.expanduser(), out.expanduser())
         report(context.params, summary.of_pipeline(out), {"out": str(out.absolute())})
         return
-    if head := cluster.head_for(context):
-        cluster.export(context, head, out)
+    if head := _head_for(context):
+        _export_from_head(context, head, out)
     from freqdiff.tracking.export import export_search
     from freqdiff.tracking.store import Store
 
-    name = export_search(Store.of(home), name, out.expanduser())
+    name = export_search(Store.of(context.params["home"]), name, out.expanduser())
     report(context.params, summary.of_export(name, out), {"name": name, "out": str(out.absolute())})
 
 
 @app.command()
-@flags.shared(flags.of_place)
+@with_shared_flags
 def ui(
     context: Context,
-    home: flags.Home = None,
     port: Annotated[
         int | None, Option(min=0, max=65535, metavar="N", help="Default: 5000, or a free one.")
     ] = None,
 ) -> None:
     """Serve the MLflow UI on this machine, or through a tunnel from the head, and print the links to open."""
-    if head := cluster.head_for(context):
-        cluster.tunnel(context, head, port)
+    if head := _head_for(context):
+        _tunnel(context, head, port)
     from freqdiff.remote.jobs import end_with_connection
     from freqdiff.tracking.store import Store
     from freqdiff.tracking.ui import links, serving
 
     if context.params["relay"]:
         end_with_connection()
-    store = Store.of(home)
+    store = Store.of(context.params["home"])
     if store.is_server:
         print(summary.of_links(links(store, store.uri.rstrip("/"))))
         return
@@ -263,12 +248,8 @@ def ui(
     raise FreqdiffError(f"the MLflow server stopped by itself: see {store.folder / 'ui.log'}.")
 
 
-app.command()(cluster.stop)
-app.command(hidden=True)(cluster.attach)
-
-
 def _perform(context: Context, job: Any, summarise: Callable[[Any, dict[str, Any]], str]) -> None:
-    from freqdiff.tuning.plan import announce
+    from freqdiff.commands.job import announce
 
     announce(plan := job.plan())
     if context.params["dry_run"]:
@@ -279,3 +260,67 @@ def _perform(context: Context, job: Any, summarise: Callable[[Any, dict[str, Any
     with redirect_stdout(sys.stderr):
         result = job.run()
     report(context.params, summarise(result, context.params), result.as_json())
+
+
+def _head_for(context: Context) -> "Head | None":
+    from freqdiff.remote.connection import find_head
+
+    if head := find_head(context.params["cluster"], context.params["local"]):
+        head.check()
+        console.print(f"Using cluster {head.cluster} ({head.login}). --local uses this machine instead.")
+    return head
+
+
+def _forward(context: Context, head: "Head", out: Path | None = None) -> NoReturn:
+    from freqdiff.remote.forward import run_job
+
+    given = as_typed(context, "out", "json")
+    _end(context, run_job(head, str(context.command.name), given, out and out.expanduser()))
+
+
+def _export_from_head(context: Context, head: "Head", out: Path) -> NoReturn:
+    from freqdiff.remote.forward import bring_export
+
+    outcome = bring_export(head, as_typed(context, "out", "json"), out.expanduser())
+    if not outcome.status:
+        text = summary.of_export(outcome.content["name"], out)
+        summary.report(context.params, text, outcome.content | {"out": str(out.absolute())})
+    raise Exit(outcome.status)
+
+
+def _tunnel(context: Context, head: "Head", port: int | None) -> NoReturn:
+    from freqdiff.remote.forward import serve_ui
+
+    raise Exit(serve_ui(head, as_typed(context, "port"), port))
+
+
+@app.command()
+@with_shared_flags
+def stop(
+    context: Context,
+    job: Annotated[str | None, Argument(metavar="[JOB]", help="Needed only if several are running.")] = None,
+) -> None:
+    """Stop a search, comparison or training that runs on the cluster."""
+    from freqdiff.remote import jobs
+    from freqdiff.remote.forward import stop_job
+
+    if head := _head_for(context):
+        _end(context, stop_job(head, job))
+    summary.report(context.params, jobs.stop(job), {})
+
+
+@app.command(hidden=True)
+def attach(job: str, fingerprint: str, words: list[str]) -> None:
+    """On the head: what `forward` runs."""
+    from freqdiff.remote import jobs
+    from freqdiff.remote.forward import code_fingerprint
+
+    if fingerprint != code_fingerprint():
+        console.print("note: the cluster's copy of freqdiff differs from yours. `ray up` again to update it.")
+    raise Exit(jobs.attach(job, [*jobs.FREQDIFF, *words]))
+
+
+def _end(context: Context, outcome: "Outcome") -> NoReturn:
+    if not outcome.status:
+        summary.report(context.params, outcome.text, outcome.content)
+    raise Exit(outcome.status)

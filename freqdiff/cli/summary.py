@@ -9,39 +9,29 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from freqdiff.progress import console
+from freqdiff.cli.flags import typed_again
+from freqdiff.settings.options import OPTIONS
+from freqdiff.terminal import console
 
 if TYPE_CHECKING:
-    from freqdiff.experiments.reproduce import Reproduction
-    from freqdiff.metrics.duel import Duel
-    from freqdiff.tuning.fetch import Fetch
-    from freqdiff.tuning.inspection import Inspection
-    from freqdiff.tuning.results import Comparison, Evaluation, SearchResult
+    from freqdiff.commands.evaluate import Evaluation
+    from freqdiff.commands.fetch import Fetch
+    from freqdiff.commands.inspect import Inspection
+    from freqdiff.experiments.design import Reproduction
+    from freqdiff.metrics.significance import Comparison
+    from freqdiff.report.result import Result
 
 Flags = Mapping[str, Any]
 TRIALS_SHOWN = 5
 RINGS_SHOWN = 12
-OF_A_PROTOCOL = (
-    "dataset",
-    "preset",
-    "recipe",
-    "unet",
-    "scheduler",
-    "weights",
-    "corrupt",
-    "omit",
-    "data_dir",
-    "home",
-    "settings_file",
-    "assignments",
-)
+OF_A_PROTOCOL = "dataset", *(name for name, flag in OPTIONS.items() if flag.repeated), "set"
 PLACE = "cluster", "local"
 
 
 def report(flags: Flags, text: str, content: dict[str, Any]) -> None:
     if flags.get("relay"):
         print(json.dumps({"text": text, "content": content}))
-    elif flags.get("as_json"):
+    elif flags.get("json"):
         console.print(text)
         print(json.dumps(content))
     else:
@@ -56,37 +46,36 @@ def of_dry_run(unchecked: Sequence[str]) -> str:
     return "\n".join(["That was a dry run, and it found no fault.", *(left if unchecked else [])])
 
 
-def of_search(result: SearchResult, flags: Flags) -> str:
+def of_search(result: Result, flags: Flags) -> str:
     from freqdiff.report import words
 
-    findings = result.findings
-    white = findings.trials[0]
+    white = result.trials[0]
     shown = [
         run
-        for rank, run in enumerate(findings.ranked_trials())
-        if rank < TRIALS_SHOWN or run is white or run.spec == findings.candidate
+        for rank, run in enumerate(result.ranked_trials())
+        if rank < TRIALS_SHOWN or run is white or run.spec == result.candidate_spec
     ]
-    rows = [["trial", "operator", findings.metric.upper(), ""]]
+    rows = [["trial", "operator", result.metric.upper(), ""]]
     for run in shown + [white] * (white not in shown):
-        mark = "baseline" if run is white else "candidate" * (run.spec == findings.candidate)
-        rows.append([str(run.number), run.spec, words.outcome(run, findings.metric), mark])
+        mark = "baseline" if run is white else "candidate" * (run.spec == result.candidate_spec)
+        rows.append([str(run.number), run.spec, words.outcome(run, result.metric), mark])
     states = ", ".join(
-        f"{count} {state}" for state, count in Counter(run.state for run in findings.trials).items()
+        f"{count} {state}" for state, count in Counter(run.state for run in result.trials).items()
     )
-    lines = ["", f"Best trials ({states})", *_table(rows), words.measured(findings, "validation")]
+    lines = ["", f"Best trials ({states})", *_table(rows), words.measured(result, "validation")]
     lines += _verdict(result)
     if result.best is not None:
         still = " is still white noise" if str(result.best) == white.spec else f" is {result.best}"
         lines += ["", f"{result.model_uri}{still}."]
-    shared = _repeat(flags, *OF_A_PROTOCOL, *PLACE)
-    operator = result.model_uri if findings.best else str(result.operator_file)
+    shared = typed_again(flags, *OF_A_PROTOCOL, *PLACE)
+    operator = result.model_uri if result.best_spec else str(result.operator_file)
     steps = [_ui(flags), ["freqdiff", "train", *shared, "--operator", operator, "--out", "model"]]
     return "\n".join(
         [*lines, "", "Next", *(f"  {shlex.join(step)}" for step in steps), *_more_seeds(result.duels[:1])]
     )
 
 
-def of_comparison(result: Comparison, flags: Flags) -> str:
+def of_comparison(result: Result, flags: Flags) -> str:
     return "\n".join(
         [*_verdict(result), "", "Next", f"  {shlex.join(_ui(flags))}", *_more_seeds(result.duels, "--seeds ")]
     )
@@ -103,15 +92,15 @@ def of_evaluation(result: Evaluation, flags: Flags) -> str:
 def of_training(result: Evaluation, flags: Flags) -> str:
     model = str(flags["out"])
     sample = ["freqdiff", "sample", model, "-n", "64", "--out", "samples"]
-    evaluate = ["freqdiff", "evaluate", model, *_repeat(flags, "dataset", "data_dir")]
+    evaluate = ["freqdiff", "evaluate", model, *typed_again(flags, "dataset", "data_dir")]
     downloaded_to_head = flags.get("relay") and not Path(flags["dataset"]).exists()
     steps = [sample] if downloaded_to_head else [sample, evaluate]
     return "\n".join([of_evaluation(result, flags), "", "Next", *(f"  {shlex.join(step)}" for step in steps)])
 
 
 def of_inspection(result: Inspection, flags: Flags) -> str:
-    drowning = result.drowning
-    rings = list(zip(result.radii, result.power, drowning.drowns_at, drowning.final_snr, strict=True))
+    snr_profile = result.snr_profile
+    rings = list(zip(result.radii, result.power, snr_profile.drowns_at, snr_profile.final_snr, strict=True))
     # Evenly in log radius, as the power is.
     shown = sorted({0, *(round((len(rings) - 1) ** (n / RINGS_SHOWN)) for n in range(RINGS_SHOWN + 1))})
     rows = [["radius", "power", "drowns at t", "SNR at T"]] + [
@@ -120,8 +109,8 @@ def of_inspection(result: Inspection, flags: Flags) -> str:
     ]
     slope = "" if result.slope is None else f" Power goes as ‖f‖^{result.slope:.2f}."
     lines = ["", f"The spectrum, under {result.operator}.{slope}", *_table(rows)]
-    left = "That survives: the sampler's start, not the model, draws it." * (drowning.worst_final_snr > 1)
-    lines.append(f"The most signal left at T is an SNR of {drowning.worst_final_snr:.2g}. {left}".strip())
+    left = "That survives: the sampler's start, not the model, draws it." * (snr_profile.worst_final_snr > 1)
+    lines.append(f"The most signal left at T is an SNR of {snr_profile.worst_final_snr:.2g}. {left}".strip())
     lines += ["", "Bands of excess power" if result.bands else "No narrow band has excess power."]
     lines += [f"  {e.band}  {e.ratio:,.0f} times the power around it" for e in result.bands]
     if result.may_be_shrunk:
@@ -130,14 +119,8 @@ def of_inspection(result: Inspection, flags: Flags) -> str:
     lines += [f"  {operator}" for operator in result.suggestions]
     lines += ["", f"Figure: {Path(flags['out'], 'inspection.png')}"] if flags.get("out") else []
     omit = {"omit": result.omit} if result.omit else {}
-    return "\n".join(
-        [
-            *lines,
-            "",
-            "Next",
-            f"  {shlex.join(['freqdiff', 'search', *_repeat({**flags, **omit}, *OF_A_PROTOCOL)])}",
-        ]
-    )
+    search = ["freqdiff", "search", *typed_again({**flags, **omit}, *OF_A_PROTOCOL)]
+    return "\n".join([*lines, "", "Next", f"  {shlex.join(search)}"])
 
 
 def of_pipeline(out: Path) -> str:
@@ -161,39 +144,27 @@ def of_links(links: Mapping[str, str]) -> str:
     return "\n".join(f"{title}: {address}" for title, address in links.items())
 
 
-def _verdict(result: Comparison) -> list[str]:
+def _verdict(result: Result) -> list[str]:
     from freqdiff.report import words
 
-    findings = result.findings
-    measured = [words.measured(findings, "test")] if findings.duels else []
-    sentences = [f"  {line}" for line in words.verdict_lines(findings)]
+    measured = [words.measured(result, "test")] if result.duels else []
+    sentences = [f"  {line}" for line in words.verdict_lines(result)]
     return [
         "",
-        f"Verdict at {findings.protocol.budget}",
+        f"Verdict at {result.protocol.budget}",
         *sentences,
         *measured,
         f"Report: {result.report}",
     ]
 
 
-def _more_seeds(duels: Sequence[Duel], flag: str = "--set confirm.seeds=") -> list[str]:
-    counts = [count for duel in duels if (count := duel.seeds_to_settle)]
+def _more_seeds(duels: Sequence[Comparison], flag: str = "--set confirm.seeds=") -> list[str]:
+    counts = [count for comparison in duels if (count := comparison.seeds_to_settle)]
     return [f"  the same command with {flag}{max(counts)}, which runs only the new seeds"] if counts else []
 
 
 def _ui(flags: Flags) -> list[str]:
-    return ["freqdiff", "ui", *_repeat(flags, "home", *PLACE)]
-
-
-def _repeat(flags: Flags, *names: str) -> list[str]:
-    """Those of the named flags that were given, as they would be typed again."""
-    spelling = {"assignments": "--set", "settings_file": "--settings", "data_dir": "--data-dir"}
-    words = []
-    for name in names:
-        given = flags.get(name) or []
-        for value in given if isinstance(given, list | tuple) else [given]:
-            words += [spelling.get(name, f"--{name}"), *([] if value is True else [str(value)])]
-    return words
+    return ["freqdiff", "ui", *typed_again(flags, "home", *PLACE)]
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -1,31 +1,80 @@
-"""Prepared images: a data set in three splits, or everything at a path as one array."""
+"""Prepared images: a data set in three splits, built once and then mapped from the cache."""
 
-from collections.abc import Callable
+import hashlib
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from filelock import FileLock
 
-from freqdiff.data import cache
-from freqdiff.data.building import build
-from freqdiff.data.contents import open_contents
-from freqdiff.data.layout import Hints
-from freqdiff.data.limits import NotPictures
+from freqdiff.data.preprocess.resize import DIGIT_SIZE, Shaping
+from freqdiff.data.preprocess.staging import Staged, StagedPictures, StagedValues, stage
+from freqdiff.data.readers.axes import Hints
+from freqdiff.data.readers.base import File, NotPictures
+from freqdiff.data.readers.contents import Contents, open_contents
 from freqdiff.data.settings import DataKind, DataSettings
-from freqdiff.data.shaping import DIGIT_SIZE, Shaping
-from freqdiff.data.sources import Source, find_source
-from freqdiff.data.staged import StagedValues
-from freqdiff.data.staging import stage
+from freqdiff.data.sources.resolve import Source, find_source
+from freqdiff.data.splits import SPLITS, TEST, TRAIN, VALIDATION, Row, choose, given_splits, split_rows
 from freqdiff.data.units import Units
-from freqdiff.data.wording import counted
 from freqdiff.errors import FreqdiffError, InputError
-from freqdiff.files import cache_dir, digest
-from freqdiff.progress import console
+from freqdiff.files import atomically, cache_dir, digest, read_stamped, stamp, write_json
+from freqdiff.terminal import console, counted, some_of
+
+# Part of every key. Raise it whenever the same files and settings would give other pixels or splits.
+CACHE_FORMAT_VERSION = 2
 
 Result = TypeVar("Result")
+
+FEWEST_IN_A_SPLIT = 10
+
+_ENOUGH_TO_MEASURE = 1000
+
+
+class CacheRecord(NamedTuple):
+    fingerprint: str
+    counts: list[int]
+    """The sizes of the splits, which lie one after another in the array."""
+
+    notes: list[str]
+    units: dict[str, Any] | None = None
+
+
+def store_record(folder: Path, key: str, record: CacheRecord) -> None:
+    write_json(folder / f"{key}.json", stamp("images", CACHE_FORMAT_VERSION, record._asdict()))
+
+
+def store_pixels(
+    folder: Path, fingerprint: str, shape: tuple[int, ...], images: Iterable[np.ndarray], dtype: type
+) -> None:
+    if _mapped(folder, fingerprint) is not None:
+        return  # replacing it would put a second copy in memory beside the one that running trials map
+    with atomically(folder / f"{fingerprint}.npy") as scratch, scratch.open("wb") as file:
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(image.data for image in images)
+
+
+def load_cached(folder: Path, key: str) -> tuple[CacheRecord, np.ndarray] | None:
+    """A record and its pixels, or None if either is missing or damaged."""
+    try:
+        record = CacheRecord(**read_stamped(folder / f"{key}.json", "images", CACHE_FORMAT_VERSION))
+    except (ValueError, TypeError):
+        return None
+    pixels = _mapped(folder, record.fingerprint)
+    return None if pixels is None else (record, pixels)
+
+
+def _mapped(folder: Path, fingerprint: str) -> np.ndarray | None:
+    try:
+        # A plain array on the mapping: Ray shares those between workers, but copies NumPy's memmap subclass.
+        return np.asarray(np.load(folder / f"{fingerprint}.npy", mmap_mode="r", allow_pickle=False))
+    except (OSError, ValueError, EOFError):
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,21 +101,21 @@ def prepare(source: Source) -> Dataset:
     """Map the prepared images from the cache, after downloading and preparing them if they are not there."""
     files, file_notes = source.files()
     settings, shaping, folder = source.settings, _shaping(source), cache_dir() / "images"
-    key = digest(cache.VERSION, source.name, settings.model_dump(), astuple(shaping), files)
-    if not (found := cache.load(folder, key)):
+    key = digest(CACHE_FORMAT_VERSION, source.name, settings.model_dump(), astuple(shaping), files)
+    if not (found := load_cached(folder, key)):
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # The lock only saves a second process the work. Every write is atomic without it.
             with FileLock(folder / f".{key}.lock"):
-                if not cache.load(folder, key):
+                if not load_cached(folder, key):
                     hints = Hints(settings.kind, settings.axes, settings.column)
                     record = _as_pictures_or_values(partial(build, source, files, shaping, folder), hints)
-                    cache.store_record(folder, key, record)
+                    store_record(folder, key, record)
         except OSError as error:
             raise FreqdiffError(
                 f"cannot write to {folder} ({error.strerror}): set FREQDIFF_CACHE to a folder with room."
             ) from None
-        if not (found := cache.load(folder, key)):
+        if not (found := load_cached(folder, key)):
             raise FreqdiffError(f"{folder} was emptied while {source.name} was being prepared: run again.")
     record, pixels = found
     train, validation, test = np.split(pixels, np.cumsum(record.counts)[:-1])
@@ -141,3 +190,142 @@ def _shaping(source: Source) -> Shaping:
     size = settings.size or ((named.side, named.side) if named else None)
     pad_digits = named is not None and named.pad_digits and size != DIGIT_SIZE
     return Shaping(size, settings.patches if settings.crop else 0, pad_digits)
+
+
+def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path, hints: Hints) -> CacheRecord:
+    settings = source.settings
+    with open_contents(source.name, files, hints) as contents:
+        given = given_splits(contents.names)
+        chosen = choose(given, contents.in_name_order(), settings.limit)
+        if shaping.patches and settings.limit:
+            shaping = replace(shaping, patches=min(shaping.patches, settings.limit // len(chosen)))
+        with stage(source.name, contents, chosen, shaping, folder) as staged:
+            rows = _rows(source, staged, contents, given)
+            members = split_rows(rows)
+            _check_enough(source, rows, members, staged.channels)
+            order = [number for split in SPLITS for number in members[split]]
+            counts = [len(members[split]) for split in SPLITS]
+            shape = (len(order), staged.channels, *staged.size)
+            digests = b"".join(rows[number].digest for number in order)
+            identity, units = f"{shape}{counts}", None
+            images: Iterator[np.ndarray] = map(staged.pixels, order)
+            if isinstance(staged, StagedValues):
+                units = Units.measure(lambda: map(staged.pixels, members[TRAIN]), staged.stored_as.name)
+                identity += f"{units.mean}{units.scale}"
+                images = _normalised(staged, order, units, contents.names)
+            fingerprint = hashlib.sha256(identity.encode() + digests).hexdigest()
+            store_pixels(folder, fingerprint, shape, images, np.float32 if units else np.uint8)
+    notes = [
+        *contents.notes,
+        *_source_notes(source, len(contents.names), len(chosen), given),
+        *staged.notes,
+        *(_value_notes(units) if units else ()),
+        *_split_notes(rows, members),
+    ]
+    return CacheRecord(fingerprint, counts, notes, units.as_json() if units else None)
+
+
+def _normalised(
+    staged: StagedValues, order: Sequence[int], units: Units, names: Sequence[str]
+) -> Iterator[np.ndarray]:
+    for number in order:
+        with np.errstate(over="ignore", invalid="ignore"):
+            signal = units.normalise(staged.pixels(number))
+        if not np.isfinite(signal).all():
+            raise InputError(
+                f"{names[staged.positions[number]]} holds values too far from the rest for float32: "
+                "replace any that stand for missing data, or remove the image."
+            )
+        yield signal
+
+
+def _rows(source: Source, staged: Staged, contents: Contents, given: Sequence[str]) -> list[Row]:
+    positions, digests = staged.positions, []
+    all_black = isinstance(staged, StagedPictures)
+    by_image: dict[int, bytes] = defaultdict(bytes)
+    for number, position in enumerate(positions):
+        pixels = staged.pixels(number)
+        digests.append(hashlib.sha256(pixels.data).digest())
+        by_image[position] += digests[-1]
+        all_black = all_black and pixels.max() <= 1
+    if all_black:
+        raise InputError(
+            f"every image of {source.name} is black: if its values are 0 and 1, multiply them by 255, "
+            "or set data.kind=values."
+        )
+    by_folder = source.settings.group_by == "folder"
+    return [
+        Row(digest, given[at], posixpath.dirname(contents.names[at]) if by_folder else by_image[at])
+        for at, digest in zip(positions, digests, strict=True)
+    ]
+
+
+def _check_enough(
+    source: Source, rows: Sequence[Row], members: Mapping[str, list[int]], channels: int
+) -> None:
+    distinct = {split: len({rows[number].digest for number in members[split]}) for split in SPLITS}
+    smallest = min(distinct, key=distinct.__getitem__)
+    if distinct[smallest] >= FEWEST_IN_A_SPLIT:
+        return
+    settings, groups = source.settings, len({row.group for row in rows})
+    found, remedy = (
+        counted(sum(distinct.values()), "distinct image"),
+        f"give at least {5 * FEWEST_IN_A_SPLIT}",
+    )
+    if settings.group_by:
+        found, remedy = f"{found} in {counted(groups, 'folder')}", "use more folders, or unset data.group_by"
+    elif settings.limit and settings.limit < 5 * FEWEST_IN_A_SPLIT:
+        remedy = f"raise data.limit to at least {5 * FEWEST_IN_A_SPLIT}"
+    elif smallest != TRAIN and any(row.given == smallest for row in rows):
+        remedy = f"add to the {smallest} split that it came with, or remove that split"
+    elif settings.crop:
+        found, remedy = f"the patches of {counted(groups, 'image')}", "add images"
+    # ImageJ and OME call a plain stack's planes channels.
+    if channels >= FEWEST_IN_A_SPLIT and not settings.axes:
+        remedy += f", or set data.axes=NHW if its {channels:,} channels are images"
+    raise InputError(
+        f"too few images in {source.name}: {found} leave {distinct[smallest]} for the {smallest} split, "
+        f"which needs {FEWEST_IN_A_SPLIT}: {remedy}."
+    )
+
+
+def _source_notes(source: Source, available: int, used: int, given: Sequence[str]) -> list[str]:
+    notes = []
+    if source.named and isinstance(source.origin, Path) and available != source.named.images:
+        notes.append(
+            f"The copy at {source.origin} holds {available:,} images; "
+            f"the published {source.name} has {source.named.images:,}."
+        )
+    if used < available:
+        notes.append(f"Using {used:,} of {available:,} images, spread over the set (data.limit).")
+    if kept := [split for split in (VALIDATION, TEST) if split in given]:
+        notes.append(f"The {' and '.join(kept)} images are those that the set itself holds out.")
+    return notes
+
+
+def _value_notes(units: Units) -> list[str]:
+    notes = [
+        f"Read as values, not pictures: {counted(len(units.mean), 'channel')} of {units.dtype}, "
+        "normalised by the training images. Samples come back in the original units."
+    ]
+    if constant := [str(channel) for channel, scale in enumerate(units.scale) if scale == 0]:
+        notes.append(
+            f"Channels that are constant in the training images, counted from 0: {some_of(constant)}."
+        )
+    return notes
+
+
+def _split_notes(rows: Sequence[Row], members: Mapping[str, list[int]]) -> list[str]:
+    notes = []
+    if copies := len(rows) - len({row.digest for row in rows}):
+        dropped = len(rows) - sum(map(len, members.values()))
+        outcome = f"dropped {dropped:,} so that none is" if dropped else "none is"
+        notes.append(f"Found {counted(copies, 'exact duplicate')}; {outcome} on both sides of a split.")
+    distinct = {split: len({rows[number].digest for number in members[split]}) for split in SPLITS}
+    if min(distinct[VALIDATION], distinct[TEST]) < _ENOUGH_TO_MEASURE:
+        notes.append(
+            f"With so few images ({distinct[TRAIN]:,} to train on, {distinct[VALIDATION]:,} to validate and "
+            f"{distinct[TEST]:,} to test), FID is noisy and inflated, and a model may memorise its images: "
+            "only large differences between operators can show."
+        )
+    return notes

@@ -6,15 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from freqdiff.data.bands import Band
+from freqdiff.data.bands import Band, into_range, kept_frequencies
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.data.treatment import kept_frequencies
-from freqdiff.diffusion.recipes import Epsilon, Level, Predictor, Recipe
-from freqdiff.diffusion.refill import into_range
+from freqdiff.diffusion.recipes import DDPM, Level, Predictor, Recipe
 from freqdiff.diffusion.samplers import SAMPLERS
-from freqdiff.noise.amplitudes import Amplitudes
-from freqdiff.noise.grid import filtered, half_plane
-from freqdiff.noise.operator import Operator
+from freqdiff.noise.grid import filtered, half_plane, radial_profile
+from freqdiff.noise.operator import Amplitudes, Operator
 from freqdiff.noise.schedule import Schedule
 
 DROWNED_SNR = 0.1  # of the strongest frequency, where sampling starts
@@ -42,7 +39,7 @@ class Process:
     operator: Operator
     spectrum: Spectrum
     schedule: Schedule = field(default_factory=Schedule.linear)
-    recipe: Recipe = field(default_factory=Epsilon)
+    recipe: Recipe = field(default_factory=DDPM)
     omitted: Sequence[Band] = ()
     bounded: bool = True  # whether the images lie in [−1, 1], once any omitted band is back
     trains_as_sampled: bool = False  # on the sampler's noise range only, and through its clamp
@@ -133,7 +130,7 @@ class Diffusion:
         timesteps, size = timesteps.to(white.device), white.shape[-2:]
         whole: Tensor | None = None
 
-        def waves(images: Tensor) -> Tensor:
+        def coefficients(images: Tensor) -> Tensor:
             return self._only_kept(torch.fft.rfft2(images))
 
         def denoise(x: Tensor, i: int) -> Tensor:
@@ -141,17 +138,40 @@ class Diffusion:
             level = self.level(timesteps[i].repeat(len(white)))
             clean = self.recipe.estimate(predict, torch.fft.irfft2(x, s=size), level)
             if not self.bounded:
-                return waves(clean)
+                return coefficients(clean)
             # An image without a band is out of range: it is the whole image that is clamped.
             whole = self.clip(clean) if self.kept is None else into_range(clean, self.kept, whole)
-            return waves(whole + 0 * clean)  # an overflow must show as divergence, not hide behind the clamp
+            return coefficients(
+                whole + 0 * clean
+            )  # an overflow must show as divergence, not hide behind the clamp
 
         def noise() -> Tensor:
-            return waves(torch.empty_like(white).normal_(generator=generator))
+            return coefficients(torch.empty_like(white).normal_(generator=generator))
 
         steps = self.level(timesteps)
-        start = waves(self.start(white, timesteps[:1]))
+        start = coefficients(self.start(white, timesteps[:1]))
         return torch.fft.irfft2(SAMPLERS[sampler](denoise, start, steps.sigma * steps.weights, noise), s=size)
 
     def _only_kept(self, values: Tensor) -> Tensor:
         return values if self.kept is None else values * self.kept
+
+
+@dataclass(frozen=True)
+class SnrProfile:
+    """For each ring of frequencies, as `radial_profile` has them."""
+
+    drowns_at: list[int | None]  # the first timestep with more noise than signal, if there is one
+    final_snr: list[float]
+    worst_final_snr: float  # of any one frequency and colour axis
+
+
+def snr_profile(process: Process) -> SnrProfile:
+    sigma, amplitudes = process.schedule.sigma, process.amplitudes()
+    signal = radial_profile(process.spectrum.power.double().mean(0))[1]
+    # Variances mix linearly in time, so each ring's can stand for its frequencies'.
+    rings = amplitudes.map(lambda w: radial_profile(w.square())[1].sqrt())
+    snr = signal / (sigma[:, None] * rings.at(sigma[:, None])) ** 2
+    first = torch.count_nonzero(snr >= 1, 0).tolist()
+    return SnrProfile(
+        [t if t < len(sigma) else None for t in first], snr[-1].tolist(), process.worst_final_snr()
+    )

@@ -3,7 +3,7 @@
 import re
 
 from freqdiff.data.bands import Band
-from freqdiff.report.sheet import Estimate
+from freqdiff.metrics.significance import Scores
 
 SEEDS = 3
 GAMMAS = 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9
@@ -87,14 +87,14 @@ def counterpart(dataset: str) -> str | None:
     return next((name for name, pattern in _SPELLINGS.items() if re.search(pattern, dataset.lower())), None)
 
 
-def table_1(name: str) -> dict[float, list[Estimate]]:
+def table_1(name: str) -> dict[float, list[Scores]]:
     return dict(zip(GAMMAS, _estimates(_TABLE_1[name]), strict=True))
 
 
-def table_2() -> dict[Band, list[Estimate]]:
+def table_2() -> dict[Band, list[Scores]]:
     return dict(zip(BANDS, _estimates(_TABLE_2), strict=True))
 
 
-def _estimates(table: str) -> list[list[Estimate]]:
+def _estimates(table: str) -> list[list[Scores]]:
     rows = [list(map(float, line.split())) for line in table.strip().splitlines()]
-    return [[Estimate(row[i], row[i + 1], SEEDS) for i in range(0, len(row), 2)] for row in rows]
+    return [[Scores(row[i], row[i + 1], SEEDS) for i in range(0, len(row), 2)] for row in rows]

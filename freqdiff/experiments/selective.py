@@ -1,17 +1,26 @@
 """Table 2 and Figure 4: learning clean images from ones that are corrupted in a band."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
-from freqdiff.data.bands import Band, BandSettings
-from freqdiff.experiments import figures, paper
-from freqdiff.experiments.design import Arm, Experiment, Outcome, Results
-from freqdiff.report.findings import WHITE
-from freqdiff.report.sheet import Cell, Estimate, Sheet
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+
+from freqdiff.data.bands import Band, BandSettings, BandTransform
+from freqdiff.data.dataset import Dataset
+from freqdiff.experiments import paper
+from freqdiff.experiments.design import Arm, Experiment, Reproduction
+from freqdiff.metrics.significance import Scores
+from freqdiff.report.plots import show
+from freqdiff.report.tables import Cell, Sheet
+from freqdiff.training.postprocessing import GRID_IMAGES, Postprocess, grid
 from freqdiff.training.protocol import Protocol
-from freqdiff.training.reading import Finish
+from freqdiff.training.records import WHITE, Run
 
 CLEAN = Arm(WHITE)
 FIGURE_4_BAND = Band(0.5, 0.6)
@@ -38,9 +47,11 @@ class Table2(Experiment):
     def arms(self, protocol: Protocol | None) -> list[Arm]:
         return [CLEAN, *(arm for pair in self._pairs(protocol).values() for arm in pair)]
 
-    def outcome(self, results: Results) -> Outcome:
-        pairs, clean = self._pairs(results.protocol), results.estimate(CLEAN, "fid")
-        fid, kid = (self._scores(results, metric) for metric in ("FID", "KID"))
+    def outcome(
+        self, protocol: Protocol, runs: Sequence[Run], grids: Mapping[str, Path | None]
+    ) -> Reproduction:
+        pairs, clean = self._pairs(protocol), CLEAN.scores(runs, "fid")
+        fid, kid = (self._scores(protocol, runs, metric) for metric in ("FID", "KID"))
         gains = [_gains(row, clean) for row in fid]
         sheets = [Sheet("FID", fid), Sheet("Against white noise", gains), Sheet("KID", kid)]
         printed = [paper.table_2().get(band) if strength == 1 else None for band, strength in pairs]
@@ -54,8 +65,13 @@ class Table2(Experiment):
             *_summary(fid, gains),
         ]
         shown = pairs.get((FIGURE_4_BAND, 1.0)) or next(iter(pairs.values()))
-        figure = figures.selective(results.protocol.dataset, shown[0].band, *map(results.grid, shown))
-        return Outcome(sheets, notes, {"figure4": figure})
+        # The samples are the first seed's, and never the luckiest's.
+        samples = (
+            next((grids[run.name] for run in arm.among(runs) if run.state == "complete"), None)
+            for arm in shown
+        )
+        figure = selective_figure(protocol.dataset, shown[0].band, *samples)
+        return Reproduction(self.title, sheets, notes, {"figure4": figure})
 
     def _pairs(self, protocol: Protocol | None) -> dict[tuple[Band, float], tuple[Arm, Arm]]:
         pictures, clean, pairs = not (protocol and protocol.dataset.units), BandSettings(), {}
@@ -64,38 +80,38 @@ class Table2(Experiment):
             assert corrupted.corruption
             band = corrupted.corruption[0]
             pairs[corrupted.corruption] = (
-                Arm(WHITE, corrupted, {"control_": (Finish(pictures, [band], refill=True), clean)}),
+                Arm(WHITE, corrupted, {"control_": (Postprocess(pictures, [band], refill=True), clean)}),
                 Arm(
                     WHITE,
                     BandSettings(corrupt=corrupt, omit=str(band)),
-                    {"unrefilled_": (Finish(pictures), clean)},
+                    {"unrefilled_": (Postprocess(pictures), clean)},
                 ),
             )
         return dict(sorted(pairs.items()))
 
-    def _scores(self, results: Results, metric: str) -> list[dict[str, Cell]]:
+    def _scores(self, protocol: Protocol, runs: Sequence[Run], metric: str) -> list[dict[str, Cell]]:
         return [
             {"band": f"[{band.low:g}, {band.high:g})" + f" at strength {strength:g}" * (strength != 1)}
             | {
-                f"{method} {metric}": results.estimate(pair[omits], prefix + metric.lower())
+                f"{method} {metric}": pair[omits].scores(runs, prefix + metric.lower())
                 for method, (omits, prefix) in METHODS.items()
             }
-            for (band, strength), pair in self._pairs(results.protocol).items()
+            for (band, strength), pair in self._pairs(protocol).items()
         ]
 
 
 def _mean(row: dict[str, Cell], method: str) -> float | None:
-    return estimate.mean if isinstance(estimate := row[f"{method} FID"], Estimate) else None
+    return estimate.mean if isinstance(estimate := row[f"{method} FID"], Scores) else None
 
 
-def _excess(white: Cell, clean: Estimate | None) -> float | None:
+def _excess(white: Cell, clean: Scores | None) -> float | None:
     """None where it is lost in the seeds' noise, and a share of it would mean nothing."""
-    if not (isinstance(white, Estimate) and clean):
+    if not (isinstance(white, Scores) and clean):
         return None
     return excess if (excess := white.mean - clean.mean) > 2 * math.hypot(white.error, clean.error) else None
 
 
-def _gains(row: dict[str, Cell], clean: Estimate | None) -> dict[str, Cell]:
+def _gains(row: dict[str, Cell], clean: Scores | None) -> dict[str, Cell]:
     gains, white = {"band": row["band"]}, _mean(row, "white")
     excess = _excess(row["white FID"], clean)
     for method in list(METHODS)[1:]:
@@ -107,7 +123,7 @@ def _gains(row: dict[str, Cell], clean: Estimate | None) -> dict[str, Cell]:
     return gains
 
 
-def _printed(band: Cell, values: Sequence[Estimate] | None) -> dict[str, Cell]:
+def _printed(band: Cell, values: Sequence[Scores] | None) -> dict[str, Cell]:
     titles = [f"paper's {method} {metric}" for method in ("white", "omit") for metric in ("FID", "KID")]
     change = 100 * (values[2].mean / values[0].mean - 1) if values else None
     cells: Sequence[Cell] = values or [None for _ in titles]
@@ -129,3 +145,24 @@ def _summary(fid: Sequence[dict[str, Cell]], gains: Sequence[dict[str, Cell]]) -
     means = [(_mean(row, "control"), _mean(row, "omit + refill")) for row in fid]
     wins = sum(control < ours for control, ours in means if control is not None and ours is not None)
     return [*lines, f"The control's mean FID is below that of omit + refill in {wins} of {len(fid)} bands."]
+
+
+def selective_figure(
+    dataset: Dataset, band: BandSettings, white: Path | None, omitting: Path | None
+) -> Figure:
+    images = dataset.train[:GRID_IMAGES]
+    real = {"original": BandSettings(), band.describe(): band}
+    grids = {
+        title: grid(
+            torch.cat(list(BandTransform.of(bands, images.shape[2:]).chunks(images))), dataset.units is None
+        )
+        for title, bands in real.items()
+    }
+    for title, path in ("samples: white noise", white), ("samples: band omitted and refilled", omitting):
+        if path:
+            with Image.open(path) as saved:
+                grids[title] = saved.copy()
+    figure = Figure(figsize=(3.2 * len(grids), 3.5), layout="constrained")
+    for plot, (title, picture) in zip(figure.subplots(1, len(grids)), grids.items(), strict=True):
+        show(plot, np.asarray(picture.convert("RGB")), title)
+    return figure

@@ -2,17 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from scipy.stats import spearmanr
+import numpy as np
+from matplotlib.figure import Figure
+from scipy.stats import spearmanr, ttest_ind_from_stats
 
 from freqdiff.data.bands import BandSettings
-from freqdiff.experiments import figures, paper
-from freqdiff.experiments.design import Arm, Experiment, Outcome, Results
-from freqdiff.metrics.statistics import ERROR_RATE, holm, on_test_scale, welch_p_value
+from freqdiff.experiments import paper
+from freqdiff.experiments.design import Arm, Experiment, Reproduction
+from freqdiff.experiments.paper import GAMMAS
+from freqdiff.metrics.significance import ERROR_RATE, Scores
 from freqdiff.noise.families import TwoBand
-from freqdiff.report.sheet import Cell, Estimate, Sheet
+from freqdiff.report.plots import TRIAL_COLOUR, WHITE_COLOUR
+from freqdiff.report.tables import Cell, Sheet
+from freqdiff.training.postprocessing import Postprocess
 from freqdiff.training.protocol import Protocol
-from freqdiff.training.reading import Finish
+from freqdiff.training.records import Run
 
 BASELINE = 0.5
 TEST = (
@@ -30,14 +36,17 @@ class Table1(Experiment):
     def arms(self, protocol: Protocol | None) -> list[Arm]:
         return [Arm(str(self._operator(gamma, protocol))) for gamma in paper.GAMMAS]
 
-    def outcome(self, results: Results) -> Outcome:
+    def outcome(
+        self, protocol: Protocol, runs: Sequence[Run], grids: Mapping[str, Path | None]
+    ) -> Reproduction:
         sheets = [
-            Sheet(metric.upper(), self._columns(results, metric, metric.upper())) for metric in ("fid", "kid")
+            Sheet(metric.upper(), self._columns(protocol, runs, metric, metric.upper()))
+            for metric in ("fid", "kid")
         ]
         curves = {"ours": [row["FID"] for row in sheets[0].rows]}
         notes = [self._scaling(), TEST, _findings("FID", sheets[0]), _findings("KID", sheets[1])]
-        notes.append(self._trend(results, "fid", "FID"))
-        if name := paper.counterpart(results.protocol.dataset.name):
+        notes.append(self._trend(protocol, runs, "fid", "FID"))
+        if name := paper.counterpart(protocol.dataset.name):
             printed = paper.table_1(name)
             sheets = [_beside(sheet, [row[i] for row in printed.values()]) for i, sheet in enumerate(sheets)]
             curves[f"the paper, on {name}"] = [row[0] for row in printed.values()]
@@ -48,7 +57,7 @@ class Table1(Experiment):
             )
         else:
             notes.append("The paper has no values for these images.")
-        return Outcome(sheets, notes, {self.name: figures.sweep(curves)})
+        return Reproduction(self.title, sheets, notes, {self.name: sweep_figure(curves)})
 
     def _operator(self, gamma: float, protocol: Protocol | None) -> TwoBand:
         operator = TwoBand(gamma)
@@ -63,23 +72,26 @@ class Table1(Experiment):
             )
         return "The noise has variance 1 at every γl, and γl = 0.5 is white."
 
-    def _trend(self, results: Results, metric: str, title: str) -> str:
-        arms = zip(paper.GAMMAS, self.arms(results.protocol), strict=True)
-        runs = [(gamma, s) for gamma, arm in arms for s in results.scores(arm, metric) if s is not None]
-        if len({gamma for gamma, _ in runs}) < 3:
-            return f"Too few runs finished to show a trend in {title}."
-        rho = spearmanr(*zip(*runs, strict=True)).statistic
-        return f"The rank correlation of {title} with γl is {rho:+.2f}, over {len(runs)} runs."
-
-    def _columns(self, results: Results, metric: str, title: str) -> list[dict[str, Cell]]:
-        arms = self.arms(results.protocol)
-        scale = metric.rpartition("_")[2]
-        on_scale = [
-            Estimate.of([None if s is None else on_test_scale(scale, s) for s in results.scores(arm, metric)])
-            for arm in arms
+    def _trend(self, protocol: Protocol, runs: Sequence[Run], metric: str, title: str) -> str:
+        arms = zip(paper.GAMMAS, self.arms(protocol), strict=True)
+        points = [
+            (gamma, s)
+            for gamma, arm in arms
+            for run in arm.among(runs)
+            if (s := run.final(metric)) is not None
         ]
+        if len({gamma for gamma, _ in points}) < 3:
+            return f"Too few runs finished to show a trend in {title}."
+        rho = spearmanr(*zip(*points, strict=True)).statistic
+        return f"The rank correlation of {title} with γl is {rho:+.2f}, over {len(points)} runs."
+
+    def _columns(
+        self, protocol: Protocol, runs: Sequence[Run], metric: str, title: str
+    ) -> list[dict[str, Cell]]:
+        arms = self.arms(protocol)
+        on_scale = [arm.scores(runs, metric, scale=metric.rpartition("_")[2]) for arm in arms]
         return [
-            {"γl": gamma, title: results.estimate(arm, metric), f"{title} p": p, f"{title} verdict": verdict}
+            {"γl": gamma, title: arm.scores(runs, metric), f"{title} p": p, f"{title} verdict": verdict}
             for gamma, arm, (p, verdict) in zip(paper.GAMMAS, arms, _against_baseline(on_scale), strict=True)
         ]
 
@@ -92,15 +104,17 @@ class Figure3(Table1):
 
     def arms(self, protocol: Protocol | None) -> list[Arm]:
         band = BandSettings(corrupt=self.corrupt)
-        as_trained = Finish(not (protocol and protocol.dataset.units)), band
+        as_trained = Postprocess(not (protocol and protocol.dataset.units)), band
         return [Arm(arm.spec, band, {"corrupted_": as_trained}) for arm in super().arms(protocol)]
 
-    def outcome(self, results: Results) -> Outcome:
+    def outcome(
+        self, protocol: Protocol, runs: Sequence[Run], grids: Mapping[str, Path | None]
+    ) -> Reproduction:
         sheets, curves = [], {}
         for side, prefix in ("corrupted", "corrupted_"), ("clean", ""):
             for metric in "fid", "kid":
                 title = f"{metric.upper()} to {side}"
-                sheets.append(Sheet(f"{title} images", self._columns(results, prefix + metric, title)))
+                sheets.append(Sheet(f"{title} images", self._columns(protocol, runs, prefix + metric, title)))
             curves[f"against {side} images"] = [row[f"FID to {side}"] for row in sheets[-2].rows]
         notes = [
             f"The training images are {self.arms(None)[0].group}. {self._scaling()}",
@@ -108,24 +122,24 @@ class Figure3(Table1):
             "does not say which it used. Pictures are cut to the pixel range to be scored, on both sides.",
             TEST,
             *(_findings(sheet.heading, sheet) for sheet in sheets[::2]),
-            self._trend(results, "corrupted_fid", "FID to corrupted images"),
-            self._trend(results, "fid", "FID to clean images"),
+            self._trend(protocol, runs, "corrupted_fid", "FID to corrupted images"),
+            self._trend(protocol, runs, "fid", "FID to clean images"),
             "The paper prints no values. It reports that FID falls, mostly monotonically, as γl rises.",
         ]
-        return Outcome(sheets, notes, {self.name: figures.sweep(curves)})
+        return Reproduction(self.title, sheets, notes, {self.name: sweep_figure(curves)})
 
 
-def _against_baseline(estimates: Sequence[Estimate | None]) -> list[tuple[float | None, str]]:
+def _against_baseline(estimates: Sequence[Scores | None]) -> list[tuple[float | None, str]]:
     """Holm's p and a verdict for each γl. Seeds that survived a divergence are no fair sample."""
     by_gamma = dict(zip(paper.GAMMAS, estimates, strict=True))
     base = by_gamma.pop(BASELINE)
 
-    def p_value(other: Estimate | None) -> float:
+    def p_value(other: Scores | None) -> float:
         if not (base and other) or base.diverged or other.diverged:
             return 1.0
-        return welch_p_value([other.mean, base.mean], [other.error, base.error], [other.seeds, base.seeds])
+        return welch_p_value(other, base)
 
-    def verdict(other: Estimate | None, p: float) -> str:
+    def verdict(other: Scores | None, p: float) -> str:
         if not (base and other) or base.diverged or other.diverged:
             return "diverged"
         return "not significant" if p >= ERROR_RATE else "better" if other.mean < base.mean else "worse"
@@ -135,7 +149,7 @@ def _against_baseline(estimates: Sequence[Estimate | None]) -> list[tuple[float 
     return [found.get(gamma, (None, "baseline")) for gamma in paper.GAMMAS]
 
 
-def _beside(sheet: Sheet, printed: Sequence[Estimate]) -> Sheet:
+def _beside(sheet: Sheet, printed: Sequence[Scores]) -> Sheet:
     title = f"paper's {sheet.heading}"
     rows: list[Mapping[str, Cell]] = [
         {**row, title: value} for row, value in zip(sheet.rows, printed, strict=True)
@@ -153,3 +167,32 @@ def _findings(title: str, sheet: Sheet) -> str:
 
     better, worse = where("better"), where("worse")
     return f"{title}: significantly better than γl = 0.5: {better}. Significantly worse: {worse}."
+
+
+def welch_p_value(*sides: Scores) -> float:
+    """Two-sided, from two means and their standard errors, which is all that a paper's table gives."""
+    moments = [value for side in sides for value in (side.mean, side.error * side.seeds**0.5, side.seeds)]
+    return float(np.nan_to_num(ttest_ind_from_stats(*moments, equal_var=False).pvalue, nan=1))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted so that the chance of any false finding among them all is the level they are tested at."""
+    order = np.argsort(p_values)
+    adjusted = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1)).clip(max=1)
+    return adjusted[np.argsort(order)].tolist()
+
+
+def sweep_figure(curves: Mapping[str, Sequence[Cell]]) -> Figure:
+    """FID against γl, a panel for each curve since their scales differ."""
+    figure = Figure(figsize=(5 * len(curves), 3.4), layout="constrained")
+    for plot, (title, cells) in zip(
+        figure.subplots(1, len(curves), squeeze=False).flat, curves.items(), strict=True
+    ):
+        points = [(x, c.mean, c.error) for x, c in zip(GAMMAS, cells, strict=True) if isinstance(c, Scores)]
+        if points:
+            plot.errorbar(*zip(*points, strict=True), marker="o", capsize=3, color=TRIAL_COLOUR)
+        plot.axvline(0.5, color=WHITE_COLOUR, linestyle=":")
+        plot.set(
+            xlabel="γl (dotted: the baseline)", ylabel="FID ± standard error", xticks=GAMMAS, title=title
+        )
+    return figure

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from operator import call
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 from zipfile import BadZipFile
 
@@ -13,13 +14,53 @@ import torch
 
 from freqdiff.errors import Diverged, InputError
 from freqdiff.files import atomically, cache_dir, digest
-from freqdiff.metrics.features import Images
-from freqdiff.metrics.lenses import Extractor
-from freqdiff.metrics.spectrum import radial_spectrum, spectrum_error
-from freqdiff.progress import progress_bar
+from freqdiff.metrics.extractors import Extractor, Images, float_batches
+from freqdiff.noise.grid import radial_profile
+from freqdiff.terminal import progress_bar
 
 CACHE_VERSION = 2  # raise it when a feature's or a metric's definition changes
-Runner = Callable[[Callable[[], Any]], Any]  # calls a function: here, or on a worker that has a GPU
+
+# Rounding to 8 bits adds this much power at every frequency, so less than this is not a difference.
+ROUNDING_POWER = 1 / 12
+
+
+@dataclass(frozen=True)
+class Cached:
+    """Arrays that are computed once. On a cluster a worker computes them, and the driver saves them."""
+
+    key: str
+    compute: Callable[[], dict[str, Any]]
+
+    def get(self) -> dict[str, np.ndarray]:
+        return self.load() or self.save(self.compute())
+
+    def load(self) -> dict[str, np.ndarray] | None:
+        with suppress(OSError, ValueError, EOFError, BadZipFile), self._path.open("rb") as file:
+            return dict(np.load(file))
+        return None
+
+    def save(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+        torch.cuda.empty_cache()  # this process only prepares, and the trials need that memory
+        with atomically(self._path) as scratch:
+            np.savez(scratch, **arrays)
+        return {name: np.asarray(value) for name, value in arrays.items()}
+
+    @property
+    def _path(self) -> Path:
+        return cache_dir() / "metrics" / f"{self.key}.npz"
+
+
+def reference_statistics(network: Extractor, reference: np.ndarray, key: str, use_gpu: bool) -> Cached:
+    """The features and spectrum of stored (N, C, H, W) images. `key` identifies those in the cache."""
+    _check_images(reference, reference.shape[1:], "eval.references")
+
+    def compute() -> dict[str, np.ndarray]:
+        device = _best_device(use_gpu)
+        with progress_bar("Reference features", len(reference)) as advance:
+            features = _finite(network.features(reference, device, advance))
+        return {"features": features.cpu().numpy(), "spectrum": radial_spectrum(reference, device)}
+
+    return Cached(digest(CACHE_VERSION, key, reference.shape, network.key), compute)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,28 +75,16 @@ class Scorer:
     use_gpu: bool
 
     @classmethod
-    def build(
-        cls, network: Extractor, reference: np.ndarray, key: str, on: Runner = call, use_gpu: bool = True
-    ) -> Self:
-        """A scorer against stored (N, C, H, W) images. `key` identifies them in the cache."""
-        _check_images(reference, reference.shape[1:], "eval.references")
-
-        def describe_reference() -> dict[str, np.ndarray]:
-            device = _best_device(use_gpu)
-            with progress_bar("Reference features", len(reference)) as advance:
-                features = _finite(network.features(reference, device, advance))
-            return {"features": features.cpu().numpy(), "spectrum": radial_spectrum(reference, device)}
-
-        key = digest(CACHE_VERSION, key, reference.shape, network.key)
-        stored = _cached(key, lambda: on(describe_reference))
-        return cls(network, reference.shape[1:], key, stored["features"], stored["spectrum"], use_gpu)
+    def build(cls, network: Extractor, reference: np.ndarray, key: str, use_gpu: bool = True) -> Self:
+        stored = (cached := reference_statistics(network, reference, key, use_gpu)).get()
+        return cls(network, reference.shape[1:], cached.key, stored["features"], stored["spectrum"], use_gpu)
 
     def score(self, images: Images, features: torch.Tensor | None = None) -> dict[str, float]:
         """Every metric for stored (N, C, H, W) images, whose `features` workers may have shared out.
 
         A tensor is scored on its own device.
         """
-        from freqdiff.metrics import distances  # torchmetrics takes seconds to import
+        from freqdiff.metrics import distances
 
         _check_images(images, self.image_shape, "eval.samples")
         device = images.device if isinstance(images, torch.Tensor) else _best_device(self.use_gpu)
@@ -70,13 +99,13 @@ class Scorer:
             "spectrum_error": spectrum_error(self.reference_spectrum, radial_spectrum(images, device)),
         }
 
-    def cached_score(self, images: np.ndarray, on: Runner = call) -> dict[str, float]:
-        """`score` for a yardstick that every search needs again, such as other real images."""
+    def yardstick(self, images: np.ndarray) -> Cached:
+        """The score of images that every search needs again, such as other real ones."""
         content = hashlib.sha256(np.ascontiguousarray(images).data).hexdigest()
-        stored = _cached(
-            digest(self.reference_key, images.shape, content), lambda: on(lambda: self.score(images))
-        )
-        return {name: value.item() for name, value in stored.items()}
+        return Cached(digest(self.reference_key, images.shape, content), partial(self.score, images))
+
+    def cached_score(self, images: np.ndarray) -> dict[str, float]:
+        return {name: value.item() for name, value in self.yardstick(images).get().items()}
 
 
 def _best_device(use_gpu: bool) -> torch.device:
@@ -85,17 +114,6 @@ def _best_device(use_gpu: bool) -> torch.device:
         if use_gpu and torch.cuda.is_available()
         else torch.device("cpu")
     )
-
-
-def _cached(key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, np.ndarray]:
-    path = cache_dir() / "metrics" / f"{key}.npz"
-    with suppress(OSError, ValueError, EOFError, BadZipFile), path.open("rb") as file:
-        return dict(np.load(file))
-    arrays: dict[str, Any] = {name: np.asarray(value) for name, value in compute().items()}
-    torch.cuda.empty_cache()  # this process only prepares: the trials need that memory
-    with atomically(path) as scratch:
-        np.savez(scratch, **arrays)
-    return arrays
 
 
 def _check_images(images: Images, shape: tuple[int, ...], setting: str) -> None:
@@ -116,3 +134,18 @@ def _finite(features: torch.Tensor) -> torch.Tensor:
     if broken := int((~features.isfinite()).any(dim=1).sum()):
         raise Diverged(f"{broken} of {len(features)} images have features that are not finite.")
     return features
+
+
+def radial_spectrum(images: Images, device: torch.device) -> np.ndarray:
+    """Mean power, in squared grey levels, in each ring of frequencies but the zero frequency."""
+    total = torch.zeros(images.shape[2:], dtype=torch.float64, device=device)
+    for pixels in float_batches(images, device):
+        total += torch.fft.fft2(pixels.double(), norm="ortho").abs().square().mean(dim=1).sum(dim=0)
+    radii, power = radial_profile(total.cpu() / len(images))
+    return power[radii > 0].numpy()
+
+
+def spectrum_error(real: np.ndarray, fake: np.ndarray) -> float:
+    """The root mean square, over rings, of the ratio of two radial spectra in decibels."""
+    decibels = 10 * np.log10((fake + ROUNDING_POWER) / (real + ROUNDING_POWER))
+    return float(np.sqrt(np.mean(decibels**2)))

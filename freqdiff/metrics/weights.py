@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from textwrap import shorten
 from urllib.parse import urlsplit
-from urllib.request import urlopen
 
 import huggingface_hub
 
+from freqdiff.data.sources.download import download
+from freqdiff.data.sources.hub import without_telemetry
 from freqdiff.errors import FreqdiffError, InputError, unknown
 from freqdiff.files import atomically, cache_dir
-from freqdiff.progress import Download, progress_bar
+from freqdiff.terminal import Download, progress_bar
 
 LARGEST_INPUT_PX = 1024
 
@@ -32,9 +33,7 @@ class HubFile:
         found = huggingface_hub.try_to_load_from_cache(self.repository, self.name, revision=self.revision)
         return Path(found) if isinstance(found, str) else None
 
-    def download(self) -> Path:
-        from freqdiff.data.hub import without_telemetry
-
+    def download(self, size_bytes: int) -> Path:
         with without_telemetry():
             return Path(huggingface_hub.hf_hub_download(self.repository, self.name, revision=self.revision))
 
@@ -55,20 +54,14 @@ class WebFile:
     def cached(self) -> Path | None:
         return self.path if self.path.is_file() else None
 
-    def download(self) -> Path:
-        with (
-            urlopen(self.url, timeout=30) as response,
-            progress_bar(self.path.name, response.length) as advance,
-            atomically(self.path) as scratch,
-            scratch.open("wb") as file,
-        ):
-            while chunk := response.read(1 << 20):
-                advance(file.write(chunk))
+    def download(self, size_bytes: int) -> Path:
+        with progress_bar(self.path.name, size_bytes) as advance:
+            download(self.url, self.path, "", {}, advance)
         return self.path
 
 
 @dataclass(frozen=True)
-class Extractor:
+class PretrainedWeights:
     """One published file of weights, and the input sizes its network can take."""
 
     source: HubFile | WebFile
@@ -82,7 +75,7 @@ class Extractor:
 
 
 EXTRACTORS = {
-    "inception": Extractor(
+    "inception": PretrainedWeights(
         HubFile("timm/inception_v3.tv_in1k", revision="393d84cc85c467d8fbc0dc81a65c04e87a32572c"),
         file_name="inception_v3.tv_in1k.safetensors",
         sha256="9c452c63a67fd03a38a78c401ba12d4be0e926df63c93403de3a29f6df20fefb",
@@ -91,7 +84,7 @@ EXTRACTORS = {
         native_px=299,
         smallest_px=43,  # leaves Mixed_6e one position
     ),
-    "inception-fid": Extractor(
+    "inception-fid": PretrainedWeights(
         WebFile(
             "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/"
             "weights-inception-2015-12-05-6726825d.pth"
@@ -103,7 +96,7 @@ EXTRACTORS = {
         native_px=299,
         smallest_px=None,  # at any other size its figures would look like published ones and not be
     ),
-    "dinov2": Extractor(
+    "dinov2": PretrainedWeights(
         HubFile("facebook/dinov2-small", revision="ed25f3a31f01632728cabb09d1542f84ab7b0056"),
         file_name="dinov2-small.safetensors",
         sha256="ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
@@ -168,13 +161,13 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _named(extractor: str) -> Extractor:
+def _named(extractor: str) -> PretrainedWeights:
     if extractor not in EXTRACTORS:
         raise unknown("eval.extractor", extractor, EXTRACTORS)
     return EXTRACTORS[extractor]
 
 
-def _on_disk(known: Extractor, data_dir: Path | None) -> Path | None:
+def _on_disk(known: PretrainedWeights, data_dir: Path | None) -> Path | None:
     if data_dir and (given := data_dir / "weights" / known.file_name).is_file():
         return given
     return known.source.cached()
@@ -183,11 +176,11 @@ def _on_disk(known: Extractor, data_dir: Path | None) -> Path | None:
 def _download(extractor: str) -> Path:
     known = _named(extractor)
     try:
-        path = known.source.download()
+        path = known.source.download(known.size_bytes)
         if _sha256(path) != known.sha256:
             path.resolve().unlink()  # or the next run would take it for cached
             raise ValueError("what arrived has the wrong SHA-256")
-    except Exception as error:  # urllib, the hub's HTTP client and its Xet transfers share no other base
+    except Exception as error:  # requests, the hub's HTTP client and its Xet transfers share no other base
         raise FreqdiffError(
             f"cannot download the {extractor} weights from {known.source} ({shorten(str(error), 90)}). "
             f"Run `freqdiff fetch --to DIR --set eval.extractor={extractor}` on a machine with a network, "

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from freqdiff.errors import InputError
-from freqdiff.noise.amplitudes import Amplitudes
-from freqdiff.noise.grid import band, cycles_per_pixel, radius
-from freqdiff.noise.operator import Operator, Size
-from freqdiff.noise.table import Table
+from freqdiff.noise.grid import Table, band, cycles_per_pixel, radius
+from freqdiff.noise.operator import Amplitudes, Operator, Size
 
 KNOT_RADII = 0, 0.125, 0.25, 0.5, 1
 

@@ -1,12 +1,18 @@
-"""The frequencies of an image, in `torch.fft.fft2` order and float64."""
+"""An image's frequencies, in `torch.fft.fft2` order and float64, and tables of values over them."""
 
+import hashlib
 import math
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from freqdiff.errors import InputError
+
+Carry = Literal["pixel", "image", "formula"]
 
 
 def cycles_per_pixel(height: int, width: int) -> Tensor:
@@ -63,3 +69,70 @@ def mirrored(values: Tensor) -> Tensor:
 def filtered(images: Tensor, amplitudes: Tensor) -> Tensor:
     """Eq. 6 and 7: scale each frequency of each channel by half-plane `amplitudes`."""
     return torch.fft.irfft2(torch.fft.rfft2(images) * amplitudes, s=images.shape[-2:])
+
+
+@dataclass(frozen=True)
+class Table:
+    """Immutable and hashable, as an operator must be."""
+
+    size: tuple[int, int]
+    float64: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, values: Any, what: str, frequencies: Sequence[np.ndarray] = ()) -> Self:
+        """(H, W) `values` in fft2 order, refused unless real noise can have them as amplitudes."""
+        try:
+            table = np.asarray(values).astype("<f8", casting="same_kind")
+        except (TypeError, ValueError):
+            raise InputError(f"{what} should be an (H, W) array of real numbers.") from None
+        if table.ndim != 2 or not table.size:
+            raise InputError(f"{what} should have the shape (H, W), not {table.shape}.")
+        fy, fx = frequencies or np.meshgrid(*map(np.fft.fftfreq, table.shape), indexing="ij")
+
+        def refuse(wrong: np.ndarray, problem: str) -> None:
+            if wrong.any():
+                first = f"{table[wrong][0]:g} at fy={fy[wrong][0]:g}, fx={fx[wrong][0]:g}"
+                raise InputError(f"{what} are {problem}. The first such is {first}.")
+
+        refuse(~np.isfinite(table), "not finite")
+        refuse(table < 0, "negative")
+        mirrored = np.roll(table[::-1, ::-1], 1, (0, 1))
+        uneven = ~np.isclose(table, mirrored, rtol=1e-4, atol=1e-6 * table.max())
+        refuse(uneven, "asymmetric, and real noise needs w(fy, fx) = w(−fy, −fx)")
+        return cls((table.shape[0], table.shape[1]), ((table + mirrored) / 2).tobytes())
+
+    @property
+    def values(self) -> Tensor:
+        return torch.frombuffer(bytearray(self.float64), dtype=torch.float64).view(self.size)
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.float64).hexdigest()[:8]
+
+
+def carried(w: Tensor, height: int, width: int, carry: Carry) -> Tensor:
+    """(H, W) `w` read off at the new size's frequencies, in cycles a `pixel` or cycles an `image`.
+
+    A frequency that the old size did not have takes the weight of the nearest that it did.
+    """
+    old = torch.tensor(w.shape, dtype=w.dtype)
+    cycles_over = old if carry == "pixel" else torch.tensor([height, width])
+    fy, fx = (torch.fft.fftfreq(side, dtype=w.dtype, device="cpu") for side in (height, width))
+    bins = (torch.cartesian_prod(fy, fx) * cycles_over).clamp(-old / 2, old / 2)
+    # DC stands apart, as `dc_gain` does: the new low frequencies beside it follow the old lowest ones.
+    smooth = w.clone()
+    smooth[0, 0] = _bilinear(w, torch.eye(2, dtype=w.dtype, device="cpu")).mean()
+    new = _bilinear(smooth, bins).view(height, width)
+    new[0, 0] = w[0, 0]
+    return ((new.square() + mirrored(new).square()) / 2).sqrt()  # a Nyquist row stands for both +f and −f
+
+
+def _bilinear(w: Tensor, bins: Tensor) -> Tensor:
+    """At (N, 2) fractional `bins`, wrapping round as frequencies do."""
+    (y, x), (down, right) = bins.floor().long().T, (bins % 1).T
+
+    def row(y: Tensor) -> Tensor:
+        y = y % w.shape[0]
+        return torch.lerp(w[y, x % w.shape[1]], w[y, (x + 1) % w.shape[1]], right)
+
+    return torch.lerp(row(y), row(y + 1), down)

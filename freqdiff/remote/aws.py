@@ -57,7 +57,7 @@ def keys() -> None:
     if not path.exists() or time.time() - path.stat().st_mtime > SECONDS_TO_REUSE:
         import ray
 
-        from freqdiff.runtime.cluster import HEAD
+        from freqdiff.runtime.ray_compat import HEAD
 
         with redirect_stdout(sys.stderr), ray.init("auto", log_to_driver=False, logging_level="ERROR"):
             found = ray.get(ray.remote(num_cpus=0, resources={HEAD: 0.001})(_own_keys).remote(), timeout=60)

@@ -1,26 +1,33 @@
 """On the laptop: running a command on the head as if it ran here."""
 
 import json
+import os
 import random
 import shlex
 import subprocess
 import uuid
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
+from freqdiff.data.sources.catalog import NAMED_SETS
 from freqdiff.errors import FreqdiffError
 from freqdiff.files import digest, folder_atomically, require_empty
-from freqdiff.progress import console
-from freqdiff.remote.connection import SSH_FAILED, Head
-from freqdiff.remote.inputs import Input, code_fingerprint
+from freqdiff.remote.connection import CHECKOUT, SSH_FAILED, Head
 from freqdiff.remote.jobs import FOLDER, FREQDIFF
+from freqdiff.settings.options import OPTIONS, spelling_of
+from freqdiff.terminal import console
 from freqdiff.tracking.store import DEFAULT_HOME
 from freqdiff.tracking.ui import HOST, free_port
+from freqdiff.user_code import FUNCTION, names_a_file
 
 Flags = Sequence[tuple[str, str | None]]  # None for a switch
 UNCLAIMED_PORTS = range(20_000, 30_000)  # above those of Ray's workers, below those that the kernel hands out
+
+COPIED = {spelling_of(name): flag.copied for name, flag in OPTIONS.items() if flag.copied}
+COPIED |= {"--dataset": "by place", "--space": "by content", "--operator": "by content"}
+FUNCTION_FLAGS = "--family", "--operator", "--set"
 
 
 @dataclass(frozen=True)
@@ -136,3 +143,48 @@ def _with_local_files(head: Head, outcome: Outcome, out: Path | None) -> Outcome
 def _bring(head: Head, folder: str, out: Path) -> None:
     with folder_atomically(out) as draft:
         head.bring(folder, draft)
+
+
+@dataclass(frozen=True)
+class Input:
+    source: Path
+    folder: str
+    around: tuple[str, str] = ("", "")  # what the flag says before the path, and after it
+
+    @classmethod
+    def named_by(cls, flag: str, value: str) -> Self | None:
+        """None for a name, or a path that this machine lacks: those are for the head to find."""
+        if flag in FUNCTION_FLAGS and names_a_file(value):
+            key, _, named = value.partition("=") if flag == "--set" else ("", "", value)
+            file = (parts := FUNCTION.match(named)) and cls.named_by("--space", parts["file"])
+            return (
+                replace(file, around=(key and f"{key}=", named[parts.end("file") :]))
+                if parts and file
+                else None
+            )
+        if flag not in COPIED or (flag == "--dataset" and value in NAMED_SETS):
+            return None
+        if not value or not os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111 (any text is safe)
+            return None
+        source = Path(os.path.abspath(Path(value).expanduser()))  # noqa: PTH100 (a link keeps its name)
+        if flag == "--operator":
+            from freqdiff.noise.families import FAMILIES
+            from freqdiff.noise.serialization import OPERATOR_FILE
+
+            if value in FAMILIES:
+                return None
+            source = source / OPERATOR_FILE if source.is_dir() else source
+        # Large inputs go by place, so only changes are copied. The rest go by content: an edit is a new job.
+        by_place = COPIED[flag] == "by place" or not source.is_file()
+        identity = str(source) if by_place else source.read_bytes().hex()
+        return cls(source, f"{FOLDER}/inputs/{digest(identity)[:12]}")
+
+    @property
+    def on_head(self) -> str:
+        return f"{self.folder}/{self.source.name}".join(self.around)
+
+
+def code_fingerprint() -> str:
+    """Of what `ray up` ships, to tell when the head's copy is out of date."""
+    files = [*CHECKOUT.glob("freqdiff/**/*.py"), *CHECKOUT.glob("search_spaces/*.yaml")]
+    return digest({str(path.relative_to(CHECKOUT)): path.read_bytes().hex() for path in files})[:12]

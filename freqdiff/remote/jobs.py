@@ -13,7 +13,7 @@ import psutil
 from filelock import FileLock
 
 from freqdiff.errors import FreqdiffError, InputError
-from freqdiff.progress import console
+from freqdiff.terminal import console
 
 FOLDER = "freqdiff-jobs"  # in the head's home
 FREQDIFF = ["python", "-P", "-m", "freqdiff"]

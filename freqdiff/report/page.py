@@ -1,59 +1,97 @@
 """The report folder: one self-contained page, with its figures and tables beside it."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import json
+import platform
+import shlex
+from base64 import b64encode
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib.metadata import version
 from typing import Any
 
 from pyarrow import csv, parquet
 
 from freqdiff.files import stamp, write_json
-from freqdiff.noise.forms import OPERATOR_FILE, write_operator
+from freqdiff.noise.serialization import OPERATOR_FILE, write_operator
 from freqdiff.report import plots, tables, words
-from freqdiff.report.findings import CANDIDATE_FILE, Findings
-from freqdiff.report.markup import document, picture, table, tag
-from freqdiff.training.run import Run
+from freqdiff.report.result import CANDIDATE_FILE, Result
+from freqdiff.schema import yaml_text
+from freqdiff.settings.sections import Settings
+from freqdiff.training.records import Run
 
+PACKAGES = "freqdiff torch torchvision torchmetrics diffusers ray optuna mlflow numpy pillow".split()  # noqa: SIM905
 PAGE_FILE, OVERVIEW_FILE, VERDICT_FILE = "report.html", "overview.png", "verdict.json"
 
+STYLE = """body {font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 1em auto; padding: 0 1em;
+background: white; color: #222} img {max-width: 100%} td, th {padding: 0 1.5em 0 0; text-align: left}"""
 
-def write_report(findings: Findings, confirmations: Sequence[Run], folder: Path) -> None:
-    protocol = findings.protocol
-    data = protocol.images
-    figures = {"overview": plots.overview(findings, data.spectrum() if data else None)}
+
+def write_report(result: Result, confirmations: Sequence[Run]) -> None:
+    data, folder = result.protocol.images, result.report.parent
+    figures = {"overview": plots.overview(result, data.spectrum() if data else None)}
     if data:
-        figures["forward"] = plots.forward_process(findings.compared, data.dataset.train[0])
+        figures["forward"] = plots.forward_process(result.compared, data.dataset.train[0])
     folder.mkdir(parents=True, exist_ok=True)
     pictures = {name: plots.save_figure(figure, folder / name) for name, figure in figures.items()}
-    if findings.trials:
-        parquet.write_table(tables.runs_table(findings.trials), folder / "trials.parquet")
-        write_operator(findings.operators[findings.chosen], folder / OPERATOR_FILE)
-        write_operator(findings.operators[findings.candidate], folder / CANDIDATE_FILE)
-    if findings.duels:
+    if result.trials:
+        parquet.write_table(tables.runs_table(result.trials), folder / "trials.parquet")
+        write_operator(result.operator, folder / OPERATOR_FILE)
+        write_operator(result.candidate, folder / CANDIDATE_FILE)
+    if result.duels:
         csv.write_csv(tables.runs_table(confirmations), folder / "seeds.csv")
-        (folder / "table.tex").write_text(tables.latex_table(findings), encoding="utf-8")
-    write_json(folder / VERDICT_FILE, verdict_json(findings))
-    (folder / PAGE_FILE).write_text(_page(findings, **pictures), encoding="utf-8")
+        (folder / "table.tex").write_text(tables.latex_table(result), encoding="utf-8")
+    write_json(folder / VERDICT_FILE, verdict_json(result))
+    (folder / PAGE_FILE).write_text(_page(result, **pictures), encoding="utf-8")
 
 
-def verdict_json(findings: Findings) -> dict[str, Any]:
-    duels = [duel.as_json() for duel in findings.duels]
-    content = {"duels": duels, "real_images": dict(findings.floors), "protocol": findings.protocol.as_json()}
+def repeat_files(dataset: str, settings: Settings, command: str, *flags: str) -> dict[str, str]:
+    """The files that repeat a job. They spell out its settings, since a preset may change later."""
+    line = shlex.join(["freqdiff", command, "--dataset", dataset, *flags, "--settings", "settings.yaml"])
+    versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+    return {
+        "repeat.sh": f'#!/bin/sh\ncd "$(dirname "$0")" && {line} "$@"\n',
+        "settings.yaml": yaml_text(settings.model_dump(mode="json", exclude={"run"})),
+        "versions.json": json.dumps(versions, indent=1) + "\n",
+    }
+
+
+def verdict_json(result: Result) -> dict[str, Any]:
+    duels = [comparison.as_json() for comparison in result.duels]
+    content = {"duels": duels, "real_images": dict(result.floors), "protocol": result.protocol.as_json()}
     return stamp("verdict", 2, content)
 
 
-def _page(findings: Findings, overview: bytes, forward: bytes | None = None) -> str:
-    parts = [tag("h2", f"Verdict at {findings.protocol.budget}")]
-    parts += [tag("p", line) for line in words.verdict_lines(findings)]
-    if findings.duels:
-        parts.append(tag("p", words.measured(findings, "test")))
+def _page(result: Result, overview: bytes, forward: bytes | None = None) -> str:
+    parts = [tag("h2", f"Verdict at {result.protocol.budget}")]
+    parts += [tag("p", line) for line in words.verdict_lines(result)]
+    if result.duels:
+        parts.append(tag("p", words.measured(result, "test")))
     parts.append(picture(overview, "scores, weights and samples"))
     if forward:
         parts += [tag("h2", "The forward process"), picture(forward, "one image at rising timesteps")]
-    if findings.trials:
-        unscored = [run for run in findings.trials if run.state != "complete"]
+    if result.trials:
+        unscored = [run for run in result.trials if run.state != "complete"]
         rows = [
-            (r.number, r.spec, words.outcome(r, findings.metric)) for r in findings.ranked_trials() + unscored
+            (r.number, r.spec, words.outcome(r, result.metric)) for r in result.ranked_trials() + unscored
         ]
-        parts += [tag("h2", "Trials"), tag("p", words.measured(findings, "validation"))]
-        parts.append(table(("trial", "operator", findings.metric.upper()), *rows))
-    return document(findings.name, parts)
+        parts += [tag("h2", "Trials"), tag("p", words.measured(result, "validation"))]
+        parts.append(table(("trial", "operator", result.metric.upper()), *rows))
+    return document(result.name, parts)
+
+
+def tag(name: str, text: object) -> str:
+    return f"<{name}>{escape(str(text))}</{name}>"
+
+
+def picture(png: bytes, alt: str) -> str:
+    return f'<img alt="{escape(alt)}" src="data:image/png;base64,{b64encode(png).decode()}">'
+
+
+def table(header: Sequence[object], *body: Sequence[object]) -> str:
+    rows = [[tag("th", cell) for cell in header], *([tag("td", cell) for cell in row] for row in body)]
+    return "\n".join(["<table>", *(f"<tr>{''.join(row)}</tr>" for row in rows), "</table>"])
+
+
+def document(title: str, parts: Iterable[str]) -> str:
+    head = f'<meta charset="utf-8">{tag("title", title)}<style>{STYLE}</style>'
+    return "\n".join([f'<!doctype html>\n<html lang="en">{head}', tag("h1", title), *parts, "</html>\n"])

@@ -16,18 +16,17 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from PIL import Image
 from torch import Tensor
 
-from freqdiff.data.excess import Excess
-from freqdiff.data.spectrum import Spectrum
-from freqdiff.data.treatment import to_signal
-from freqdiff.diffusion.drowning import Drowning
+from freqdiff.data.bands import to_signal
+from freqdiff.data.spectrum import Excess, Spectrum
+from freqdiff.diffusion.process import SnrProfile
+from freqdiff.noise.custom import CustomOperator
 from freqdiff.noise.grid import radial_profile
 from freqdiff.noise.operator import Operator, Size
-from freqdiff.noise.own import Own
 from freqdiff.noise.schedule import sigma_of_timestep
-from freqdiff.report.findings import WHITE, Axis, Findings
-from freqdiff.training.grid import viewable
+from freqdiff.report.result import Axis, Result
 from freqdiff.training.objective import SCORE
-from freqdiff.training.run import Run
+from freqdiff.training.postprocessing import viewable
+from freqdiff.training.records import WHITE, Run
 
 TRIAL_COLOUR, CANDIDATE_COLOUR, WHITE_COLOUR, DATA_COLOUR = "#3b6fb6", "#d9480f", "#6c757d", "#2b8a3e"
 RADIUS_LABEL = "radius (0 is DC, 1 the corner)"
@@ -53,26 +52,26 @@ def weights_png(operator: Operator, size: Size | None) -> bytes:
     return png(figure)
 
 
-def overview(findings: Findings, spectrum: Spectrum | None) -> Figure:
+def overview(result: Result, spectrum: Spectrum | None) -> Figure:
     """The score against each parameter, w over the data's spectrum, and samples side by side.
 
     Of several families, only the candidate's gets its parameters shown.
     """
-    families = list(dict.fromkeys(axis.family for axis in findings.axes))
-    winner = next((run.group for run in findings.trials if run.spec == findings.candidate), None)
-    draws = [partial(_score_by_family, findings=findings, families=families)] * (len(families) > 1)
-    draws += [partial(_score_against, findings=findings, axis=a) for a in findings.axes if a.family == winner]
-    size = findings.protocol.size or SIZE_SHOWN
-    draws.append(partial(weights_over_spectrum, operators=findings.compared, size=size, spectrum=spectrum))
+    families = list(dict.fromkeys(axis.family for axis in result.axes))
+    winner = next((run.group for run in result.trials if run.spec == result.candidate_spec), None)
+    draws = [partial(_score_by_family, result=result, families=families)] * (len(families) > 1)
+    draws += [partial(_score_against, result=result, axis=a) for a in result.axes if a.family == winner]
+    size = result.protocol.size or SIZE_SHOWN
+    draws.append(partial(weights_over_spectrum, operators=result.compared, size=size, spectrum=spectrum))
     # A user's own weights need not be radial, so the mean over a ring may hide what was searched.
     draws += [
         partial(_show_plane, w=op.weights(*size))
-        for op in findings.compared.values()
-        if op.family == Own.family
+        for op in result.compared.values()
+        if op.family == CustomOperator.family
     ]
     panels = len(draws)
-    columns = 2 if panels == 4 else min(max(panels, len(findings.samples), 2), 3)
-    plot_rows, sample_rows = math.ceil(panels / columns), math.ceil(len(findings.samples) / 2)
+    columns = 2 if panels == 4 else min(max(panels, len(result.samples), 2), 3)
+    plot_rows, sample_rows = math.ceil(panels / columns), math.ceil(len(result.samples) / 2)
     figure = Figure(figsize=(11, 3.2 * plot_rows + 3 * sample_rows), layout="constrained")
     top, bottom = figure.subfigures(
         2, squeeze=False, height_ratios=[3.2 * plot_rows, 3 * sample_rows or 0.01]
@@ -80,13 +79,13 @@ def overview(findings: Findings, spectrum: Spectrum | None) -> Figure:
     plots = [top.add_subplot(plot_rows, min(panels, columns), n + 1) for n in range(panels)]
     for plot, draw in zip(plots, draws, strict=True):
         draw(plot)
-    if findings.axes:
+    if result.axes:
         plots[0].legend(fontsize=8)
-    for number, (spec, path) in enumerate(findings.samples.items()):
+    for number, (spec, path) in enumerate(result.samples.items()):
         with Image.open(path) as grid:
             upper_half = np.asarray(grid.convert("RGB"))[: math.ceil(grid.height / 2)]
         show(bottom.add_subplot(sample_rows, 2, number + 1), upper_half, spec)
-    figure.suptitle(f"{findings.protocol.subject}, {findings.protocol.budget}", parse_math=False)
+    figure.suptitle(f"{result.protocol.subject}, {result.protocol.budget}", parse_math=False)
     return figure
 
 
@@ -106,7 +105,7 @@ def forward_process(operators: Mapping[str, Operator], image: np.ndarray) -> Fig
 
 
 def inspection_figure(
-    spectrum: Spectrum, bands: Sequence[Excess], operator: Operator, drowning: Drowning
+    spectrum: Spectrum, bands: Sequence[Excess], operator: Operator, snr_profile: SnrProfile
 ) -> Figure:
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     plane, rings, times = figure.subplots(1, 3, width_ratios=[1, 1.5, 1.5])
@@ -116,7 +115,7 @@ def inspection_figure(
     for excess in bands:
         rings.axvspan(*excess.band, color=TRIAL_COLOUR, alpha=0.2, linewidth=0)
     rings.set_title("shaded in blue: excess power" if bands else "no band of excess power", fontsize=10)
-    times.plot(radial_profile(power)[0], np.array(drowning.drowns_at, float), ".-", color=CANDIDATE_COLOUR)
+    times.plot(radial_profile(power)[0], np.array(snr_profile.drowns_at, float), ".-", color=CANDIDATE_COLOUR)
     times.set(xlabel=RADIUS_LABEL, ylabel="timestep at which it drowns", xlim=(0, 1), ylim=(0, None))
     return figure
 
@@ -138,15 +137,15 @@ def _show_plane(plot: Axes, w: Tensor) -> None:
     )
 
 
-def _score_by_family(plot: Axes, findings: Findings, families: Sequence[str]) -> None:
-    runs = [run for run in findings.trials if run.group in families]
-    _mark_trials(plot, findings, runs, lambda run: families.index(run.group))
+def _score_by_family(plot: Axes, result: Result, families: Sequence[str]) -> None:
+    runs = [run for run in result.trials if run.group in families]
+    _mark_trials(plot, result, runs, lambda run: families.index(run.group))
     plot.set_xticks(range(len(families)), families, rotation=30, ha="right", fontsize=8)
 
 
-def _score_against(plot: Axes, findings: Findings, axis: Axis) -> None:
-    runs = [run for run in findings.trials if run.group == axis.family]
-    _mark_trials(plot, findings, runs, lambda run: run.operator.parameters[axis.parameter])
+def _score_against(plot: Axes, result: Result, axis: Axis) -> None:
+    runs = [run for run in result.trials if run.group == axis.family]
+    _mark_trials(plot, result, runs, lambda run: run.operator.parameters[axis.parameter])
     plot.set_xlabel(f"{axis.family}: {axis.parameter}", parse_math=False)
     plot.locator_params("x", nbins=5)
     if axis.log and runs:
@@ -155,34 +154,34 @@ def _score_against(plot: Axes, findings: Findings, axis: Axis) -> None:
         plot.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
 
 
-def _mark_trials(plot: Axes, findings: Findings, runs: Sequence[Run], x_of: Callable[[Run], float]) -> None:
+def _mark_trials(plot: Axes, result: Result, runs: Sequence[Run], x_of: Callable[[Run], float]) -> None:
     def mark(chosen: list[Run], label: str, **style: Any) -> None:
         if chosen:
-            y = [0.97 if (score := run.score(findings.metric)) is None else score for run in chosen]
+            y = [0.97 if (score := run.final(result.metric)) is None else score for run in chosen]
             plot.plot(list(map(x_of, chosen)), y, label=label, ls="", **style)
 
-    if band := _white_band(findings):
+    if band := _white_band(result):
         plot.axhspan(*band[1:], color=WHITE_COLOUR, alpha=0.15, linewidth=0)
         plot.axhline(
-            band[0], color=WHITE_COLOUR, label="white ± 2 seed deviations" if findings.duels else "white"
+            band[0], color=WHITE_COLOUR, label="white ± 2 seed deviations" if result.duels else "white"
         )
     complete = [run for run in runs if run.state == "complete"]
     mark(complete, "trial", marker="o", color=TRIAL_COLOUR)
-    candidate = [run for run in complete if run.spec == findings.candidate]
+    candidate = [run for run in complete if run.spec == result.candidate_spec]
     mark(candidate, "candidate", marker="*", markersize=15, color=CANDIDATE_COLOUR)
     diverged = [run for run in runs if run.state == "diverged"]
     mark(diverged, "diverged", marker="x", color="black", transform=plot.get_xaxis_transform())
-    plot.set_ylabel("score" if findings.metric == SCORE else f"validation {findings.metric.upper()}")
+    plot.set_ylabel("score" if result.metric == SCORE else f"validation {result.metric.upper()}")
 
 
-def _white_band(findings: Findings) -> tuple[float, float, float] | None:
+def _white_band(result: Result) -> tuple[float, float, float] | None:
     """White's own trial, give or take twice the spread that confirmation measured in an operator's lead."""
-    white = findings.trials[0].score(findings.metric)
+    white = result.trials[0].score
     if white is None:
         return None
-    measured = findings.duels[0].difference if findings.duels else None
+    measured = result.duels[0].difference if result.duels else None
     reach = 2 * measured.spread if measured else 0.0
-    if findings.metric == "fid":
+    if result.metric == "fid":
         return white, white * math.exp(-reach), white * math.exp(reach)
     return white, white - reach, white + reach
 

@@ -1,17 +1,54 @@
-"""The findings as tables: Parquet and CSV to analyse, LaTeX to publish."""
+"""Results as tables: Markdown to read, Parquet and CSV to analyse, and LaTeX to publish."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from freqdiff.metrics.duel import Duel, Side
+from freqdiff.metrics.significance import Comparison, Scores
 from freqdiff.report import words
-from freqdiff.report.findings import Findings
-from freqdiff.training.run import Run
+from freqdiff.report.result import Result
+from freqdiff.training.records import Run
 
 LATEX_WORDS = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+
+
+Cell = Scores | float | str | None
+
+
+@dataclass(frozen=True)
+class Sheet:
+    heading: str
+    rows: Sequence[Mapping[str, Cell]]
+
+    def texts(self) -> list[list[str]]:
+        """The header, then each row."""
+
+        def text(cell: Cell) -> str:
+            return "–" if cell is None else f"{cell:.3g}" if isinstance(cell, float) else str(cell)
+
+        return [list(self.rows[0]), *([text(cell) for cell in row.values()] for row in self.rows)]
+
+    def markdown(self) -> str:
+        header, *body = (f"| {' | '.join(row)} |" for row in self.texts())
+        return "\n".join([header, "|---" * len(self.rows[0]) + "|", *body])
+
+
+def records(sheets: Sequence[Sheet]) -> list[dict[str, float | str | None]]:
+    """Sheets with the same first column side by side. An estimate takes two columns, the second `…_se`."""
+    merged = []
+    for parts in zip(*(sheet.rows for sheet in sheets), strict=True):
+        record: dict[str, float | str | None] = {}
+        for title, cell in (pair for part in parts for pair in part.items()):
+            name = re.sub(r"[^a-z0-9]+", "_", title.lower().replace("γ", "gamma_").replace("%", "percent"))
+            name = name.strip("_")
+            record |= (
+                {name: cell.mean, f"{name}_se": cell.error} if isinstance(cell, Scores) else {name: cell}
+            )
+        merged.append(record)
+    return merged
 
 
 def runs_table(runs: Sequence[Run]) -> pa.Table:
@@ -19,7 +56,7 @@ def runs_table(runs: Sequence[Run]) -> pa.Table:
         {"number": run.number, "role": run.role, "split": run.split, "state": run.state, "operator": run.spec}
         | ({"condition": run.group} if run.role == "confirm" and run.group else {})
         | {"family": run.operator.name, **_parameters(run), "seed": run.seed, "seconds": run.seconds}
-        | {name: run.score(name) for name in run.curves}
+        | {name: run.final(name) for name in run.curves}
         for run in runs
     ]
     return table_of(rows)
@@ -37,16 +74,16 @@ def table_of(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
     return pa.table({name: [row.get(name) for row in rows] for name in columns})
 
 
-def latex_table(findings: Findings) -> str:
+def latex_table(result: Result) -> str:
     """One row a duel. Needs the booktabs package."""
-    metric, duel = findings.metric.upper(), findings.duels[0]
-    tails = duel.errors.shared_by(duel.looks)
+    metric, comparison = result.metric.upper(), result.duels[0]
+    tails = comparison.errors.shared_by(comparison.looks)
     caption = (
-        f"{findings.protocol.subject}, {findings.protocol.budget}. "
-        f"Each figure is the {words.mean_name(findings.metric)} over shared seeds, "
+        f"{result.protocol.subject}, {result.protocol.budget}. "
+        f"Each figure is the {words.mean_name(result.metric)} over shared seeds, "
         f"with Student's paired intervals that leave {words.percent(tails.false_loss)} below "
         f"and {words.percent(tails.false_win)} above. "
-        f"{words.measured(findings, 'test')}"
+        f"{words.measured(result, 'test')}"
     )
     header = ["Operator", metric, "Against", metric, "Seeds", "Change", "Verdict"]
     lines = [
@@ -55,28 +92,33 @@ def latex_table(findings: Findings) -> str:
         rf"\caption{{{_escaped(caption)}}}",
         r"\begin{tabular}{lrlrrrl}",
     ]
-    lines += [r"\toprule", _row(header), r"\midrule", *(_row(_cells(duel)) for duel in findings.duels)]
+    lines += [
+        r"\toprule",
+        _row(header),
+        r"\midrule",
+        *(_row(_cells(comparison)) for comparison in result.duels),
+    ]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
 
 
-def _cells(duel: Duel) -> list[str]:
-    def side(side: Side) -> list[str]:
+def _cells(comparison: Comparison) -> list[str]:
+    def side(side: Scores) -> list[str]:
         if len(side.scores) < 2:
-            return [_escaped(side.spec), "diverged"]
+            return [_escaped(side.operator), "diverged"]
         note = f" ({side.diverged} diverged)" * bool(side.diverged)
-        return [_escaped(side.spec), words.figure(side.mean) + note]
+        return [_escaped(side.operator), words.figure(side.mean) + note]
 
     change = ""
-    if gap := duel.difference:
+    if gap := comparison.difference:
         change = "{} ({} to {})".format(
-            *(words.change(duel.metric, v) for v in (gap.estimate, gap.low, gap.high))
+            *(words.change(comparison.metric, v) for v in (gap.estimate, gap.low, gap.high))
         )
     return [
-        *side(duel.challenger),
-        *side(duel.rival),
-        str(duel.seeds),
+        *side(comparison.challenger),
+        *side(comparison.rival),
+        str(comparison.seeds),
         _escaped(change),
-        _escaped(duel.verdict),
+        _escaped(comparison.verdict),
     ]
 
 

@@ -2,11 +2,14 @@
 
 import math
 import re
+from typing import TYPE_CHECKING
 
-from freqdiff.metrics.duel import Duel, Side
-from freqdiff.report.findings import WHITE, Findings
-from freqdiff.training.protocol import OwnProtocol, Protocol
-from freqdiff.training.run import Run
+from freqdiff.metrics.significance import Comparison, Scores
+from freqdiff.training.protocol import ObjectiveProtocol, Protocol
+from freqdiff.training.records import WHITE, Run
+
+if TYPE_CHECKING:
+    from freqdiff.report.result import Result
 
 
 def figure(value: float | None) -> str:
@@ -14,7 +17,7 @@ def figure(value: float | None) -> str:
 
 
 def outcome(run: Run, metric: str) -> str:
-    return figure(run.score(metric)) if run.state == "complete" else f"{run.state}: {run.error}"
+    return figure(run.final(metric)) if run.state == "complete" else f"{run.state}: {run.error}"
 
 
 def change(metric: str, difference: float) -> str:
@@ -26,70 +29,71 @@ def percent(share: float) -> str:
     return f"{100 * share:.3g} %"
 
 
-def duel_sentence(duel: Duel) -> str:
-    rival = (
-        duel.rival_title
-        if duel.rival_title.startswith(duel.rival.spec)
-        else f"{duel.rival_title} ({duel.rival.spec})"
+def comparison_sentence(comparison: Comparison) -> str:
+    challenger, rival, title = comparison.challenger, comparison.rival, comparison.rival_title
+    against = title if title.startswith(rival.operator) else f"{title} ({rival.operator})"
+    sentence = (
+        f"{comparison.verdict}: {challenger.operator} against {against}, on {comparison.seeds} fresh seeds: "
+        f"{mean_name(comparison.metric)} {_mean(challenger)} against {_mean(rival)}"
     )
-    means = f"{mean_name(duel.metric)} {_mean(duel.challenger)} against {_mean(duel.rival)}"
-    sentence = f"{duel.verdict}: {duel.challenger.spec} against {rival}, on {duel.seeds} fresh seeds: {means}"
-    if gap := duel.difference:
-        estimate, low, high = (change(duel.metric, value) for value in (gap.estimate, gap.low, gap.high))
-        sentence += f", {estimate} ({percent(duel.confidence)} interval {low} to {high})"
-    return f"{sentence}. {_outlook(duel)}".strip()
+    if gap := comparison.difference:
+        estimate, low, high = (
+            change(comparison.metric, value) for value in (gap.estimate, gap.low, gap.high)
+        )
+        sentence += f", {estimate} ({percent(comparison.confidence)} interval {low} to {high})"
+    return f"{sentence}. {_outlook(comparison)}".strip()
 
 
 def mean_name(metric: str) -> str:
     return "geometric mean FID" if metric == "fid" else f"mean {metric.upper()}"
 
 
-def verdict_lines(findings: Findings) -> list[str]:
+def verdict_lines(result: "Result") -> list[str]:
     """A search's decision, and then the evidence for it."""
-    if not findings.trials:
-        return evidence(findings)
+    if not result.trials:
+        return evidence(result)
     return [
-        "Train longer before you rely on this. " * findings.learnt_too_little + decision(findings),
-        *evidence(findings),
+        "Train longer before you rely on this. " * result.learnt_too_little + decision(result),
+        *evidence(result),
     ]
 
 
-def evidence(findings: Findings) -> list[str]:
-    unconfirmed = f"undecided: {findings.candidate} was not confirmed, since confirm.seeds is 0."
-    return (list(map(duel_sentence, findings.duels)) or [unconfirmed]) + limits(findings)
+def evidence(result: "Result") -> list[str]:
+    unconfirmed = f"undecided: {result.candidate_spec} was not confirmed, since confirm.seeds is 0."
+    return (list(map(comparison_sentence, result.duels)) or [unconfirmed]) + limits(result)
 
 
-def decision(findings: Findings) -> str:
-    if findings.chosen == findings.candidate and findings.verdict == "better":
-        return f"Train with {findings.chosen}: it beats white noise."
-    if findings.chosen != WHITE:
-        return f"Train with {findings.chosen}: it was confirmed earlier, and this search did not beat it."
+def decision(result: "Result") -> str:
+    if result.chosen_spec == result.candidate_spec and result.verdict == "better":
+        return f"Train with {result.chosen_spec}: it beats white noise."
+    if result.chosen_spec != WHITE:
+        return f"Train with {result.chosen_spec}: it was confirmed earlier, and this search did not beat it."
     found = "the best operator that this search found"
-    if findings.verdict == "no_gain":
-        return f"Train with white noise: {found} does not gain {percent(findings.duels[0].margin)}."
-    if findings.verdict == "worse":
+    if result.verdict == "no_gain":
+        return f"Train with white noise: {found} does not gain {percent(result.duels[0].margin)}."
+    if result.verdict == "worse":
         return f"Train with white noise: {found} is worse."
     return f"Keep to white noise for now: {found} has not been shown to beat it."
 
 
-def limits(findings: Findings) -> list[str]:
+def limits(result: "Result") -> list[str]:
     """What a reader should know before acting on the verdict."""
     lines = [
         f"The candidate's {edge.parameter} is at the edge of the space, so a better operator may lie beyond: "
         f"in a space file, set its {edge.bound} {'below' if edge.bound == 'low' else 'above'} {edge.value:g}."
-        for edge in findings.edges
-        if findings.verdict != "worse"
+        for edge in result.edges
+        if result.verdict != "worse"
     ]
-    if any(duel.ignores_seeds for duel in findings.duels):
+    if any(comparison.ignores_seeds for comparison in result.duels):
         lines.append(
             "The scores repeat from seed to seed, so the difference may be one seed's luck. The objective "
             "seems to ignore or pin its seed: draw all of its randomness from the seed that it is given."
         )
-    if findings.learnt_too_little:
+    if result.learnt_too_little:
         lines.append(
             f"These models have learnt too little for the comparison to mean much: the best scores "
-            f"{figure(findings.best_mean)}, and Gaussian noise with the images' spectrum scores "
-            f"{figure(findings.untrained)} with no training. Raise train.steps."
+            f"{figure(result.best_mean)}, and Gaussian noise with the images' spectrum scores "
+            f"{figure(result.untrained)} with no training. Raise train.steps."
         )
     return lines
 
@@ -99,10 +103,10 @@ def measurement(protocol: Protocol, split: str, floor: float, metric: str) -> st
     return f"{metric.upper()}: {protocol.describe(split)}. Real images score {real}."
 
 
-def measured(findings: Findings, split: str) -> str:
-    if isinstance(findings.protocol, OwnProtocol):
-        return f"Score: {findings.protocol.describe(split)}."
-    return measurement(findings.protocol, split, findings.floors[split], findings.metric)
+def measured(result: "Result", split: str) -> str:
+    if isinstance(result.protocol, ObjectiveProtocol):
+        return f"Score: {result.protocol.describe(split)}."
+    return measurement(result.protocol, split, result.floors[split], result.metric)
 
 
 def plain(text: str) -> str:
@@ -110,21 +114,23 @@ def plain(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>&#~|$]", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _mean(side: Side) -> str:
+def _mean(side: Scores) -> str:
     return figure(side.mean) + (f" ({side.diverged} diverged)" if side.diverged else "")
 
 
-def _outlook(duel: Duel) -> str:
-    if duel.verdict != "undecided":
+def _outlook(comparison: Comparison) -> str:
+    if comparison.verdict != "undecided":
         return ""
-    if duel.ignores_seeds:
+    if comparison.ignores_seeds:
         return "Seeds that change nothing bar a decision."
-    if duel.difference is None or not duel.needs_seeds:
+    if comparison.difference is None or not comparison.needs_seeds:
         return "Diverged seeds bar a decision."
-    gain, loss = (change(duel.metric, end)[1:] for end in (duel.difference.low, duel.difference.high))
-    margin = percent(duel.margin)
+    gain, loss = (
+        change(comparison.metric, end)[1:] for end in (comparison.difference.low, comparison.difference.high)
+    )
+    margin = percent(comparison.margin)
     ruled_out = f"That rules out a gain above {gain} and a loss above {loss}, but not a gain of {margin}."
-    if duel.seeds_to_settle is None:
+    if comparison.seeds_to_settle is None:
         return f"{ruled_out} No practical number of seeds would decide it: raise confirm.margin."
-    advice = f"confirm.seeds={duel.seeds_to_settle} would probably decide"
-    return f"{ruled_out} {advice}, in about {duel.minutes_to_settle} min more."
+    advice = f"confirm.seeds={comparison.seeds_to_settle} would probably decide"
+    return f"{ruled_out} {advice}, in about {comparison.minutes_to_settle} min more."

@@ -1,25 +1,45 @@
-"""A Ray cluster that is already running: finding it, joining it, and what nodes it has or can get."""
+"""The Ray that trials run on: a private one for a single command, or a cluster that is already up."""
 
+import io
+import logging
 import math
 import os
+import secrets
+import shutil
+import signal
 import socket
 import sys
+import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 from freqdiff.errors import FreqdiffError, InputError
-from freqdiff.head import head_config
-from freqdiff.progress import console
-from freqdiff.runtime.quiet import keeping_sigterm, logging_to
+from freqdiff.runtime.ray_compat import HEAD, kept_to_loopback
+from freqdiff.system import ending_new_children, environment, head_config, patched
+from freqdiff.terminal import console
 
-HEAD = "node:__internal_head__"  # the resource that only a head has
 AUTO = "auto"
 SECONDS_FOR_OWN_MACHINES_TO_JOIN = 180
+
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is 127.0.0.1
+    "RAY_AUTH_MODE": "token",  # loopback is shared with every user of the machine
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process a trial, for a warning that never comes here
+    "RAY_enable_metrics_collection": "0",  # nothing reads them
+    "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+    "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+}
+MOST_SCRATCH_BYTES = 26  # which leaves room for the names that Ray adds
+_TOKEN = secrets.token_hex(32)  # Ray reads it once a process
 
 
 @dataclass(frozen=True)
@@ -112,3 +132,88 @@ def _knock(address: str) -> None:
         if not address.rpartition(":")[2].isdecimal():
             raise InputError(f"RAY_ADDRESS is {address}: write HOST:PORT or auto.")
         socket.create_connection((parts.hostname, parts.port or 0), timeout=10).close()
+
+
+@contextmanager
+def local_ray(machine: Node, threads: int, uses_train: bool, log: Path) -> Iterator[None]:
+    variables = PRIVATE | {"RAY_AUTH_TOKEN": _TOKEN, "OMP_NUM_THREADS": str(threads)}
+    with environment(variables), _scratch() as scratch:
+        import ray
+
+        if ray.is_initialized():
+            raise InputError(
+                "this program has called ray.init(): drop local=True to use that Ray, or shut it down."
+            )
+        try:
+            with kept_to_loopback(Path(scratch)), logging_to(log), ending_new_children(first=ray.shutdown):
+                with keeping_sigterm():
+                    ray.init(
+                        address="local",
+                        num_cpus=machine.cores,
+                        num_gpus=machine.gpus,
+                        # Without the dashboard, Train cannot free the resources of a trial that was killed.
+                        include_dashboard=uses_train,
+                        log_to_driver=False,
+                        _temp_dir=scratch,
+                    )
+                yield
+        finally:
+            _keep_worker_logs(Path(scratch), log)
+
+
+def scratch_root() -> Path:
+    return Path(os.environ.get("RAY_TMPDIR") or "/tmp").expanduser().absolute()
+
+
+@contextmanager
+def _scratch() -> Iterator[str]:
+    """A folder under RAY_TMPDIR, reached through a short link: a socket's path must fit in 107 bytes."""
+    temporary = partial(tempfile.TemporaryDirectory, prefix="freqdiff-", ignore_cleanup_errors=True)
+    scratch_root().mkdir(parents=True, exist_ok=True)
+    with temporary(dir=scratch_root()) as folder:
+        if len(os.fsencode(folder)) <= MOST_SCRATCH_BYTES:
+            yield folder
+            return
+        with temporary(dir="/tmp") as short:
+            (link := Path(short, "ray")).symlink_to(folder)
+            yield str(link)
+
+
+def _keep_worker_logs(scratch: Path, log: Path) -> None:
+    with suppress(OSError), log.open("ab") as kept:
+        for path in sorted(
+            [*scratch.glob("session_latest/logs/*.err"), *scratch.glob("session_latest/logs/worker-*.out")]
+        ):
+            kept.write(f"--- {path.name}\n".encode())
+            with path.open("rb") as source:
+                shutil.copyfileobj(source, kept)
+
+
+@contextmanager
+def keeping_sigterm() -> Iterator[None]:
+    """`ray.init` installs a handler of its own."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """A log that cannot be written, as on a full disk, must not hide the error that says so."""
+    handler = logging.FileHandler(path, encoding="utf-8")
+    # Tune misses the result files that we asked it not to write.
+    handler.addFilter(lambda record: not record.name.endswith("experiment_analysis"))
+    printed = io.StringIO()  # Ray prints its nodes' warnings
+    try:
+        with (
+            patched(logging.getLogger("ray"), "handlers", [handler]),
+            patched(logging, "raiseExceptions", False),
+            redirect_stdout(printed),
+        ):
+            yield
+    finally:
+        with suppress(OSError), closing(handler), path.open("a", encoding="utf-8") as log:
+            log.write(printed.getvalue())

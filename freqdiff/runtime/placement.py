@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from freqdiff.allowance import usable_cores, usable_memory
-from freqdiff.data.wording import counted
 from freqdiff.errors import InputError
 from freqdiff.runtime.cluster import AUTO, Node
 from freqdiff.settings.sections import RunSettings
+from freqdiff.system import usable_cores, usable_memory
+from freqdiff.terminal import counted
 
 MOST_CPU_TRIALS_A_NODE = 8  # with more at once, most trials are chosen before any result is known
 BYTES_A_WORKER = 2 * 2**30
@@ -91,8 +91,8 @@ class Placement:
         cores = sum(node.cores for node in self.hosts)
         text = place + (counted(self.gpus, "GPU") if self.gpus else counted(cores, "CPU core"))
         each = f"{self.trials_per_gpu} a GPU" if self.gpus else f"{counted(self.threads, 'thread')} each"
-        team = f" of {self.settings.workers} workers" * (self.settings.workers > 1)
-        return f"{text}: {counted(self.slots, 'run')}{team} at a time, {each}"
+        each_run = f" of {self.settings.workers} workers" * (self.settings.workers > 1)
+        return f"{text}: {counted(self.slots, 'run')}{each_run} at a time, {each}"
 
     @property
     def _room(self) -> int:

@@ -1,28 +1,32 @@
 """Runs trials through Ray Tune. Ray starts only when there is something to run."""
 
+import errno
 import os
+import socket
+import tempfile
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
+from textwrap import shorten
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from freqdiff.errors import FreqdiffError
-from freqdiff.progress import console
-from freqdiff.runtime.cluster import HEAD, joined
-from freqdiff.runtime.crash import OUT_OF_GPU_MEMORY, Crash
-from freqdiff.runtime.local import local_ray
+from freqdiff.runtime.cluster import joined, local_ray
 from freqdiff.runtime.placement import Placement
-from freqdiff.runtime.workdir import Workdir
+from freqdiff.runtime.ray_compat import HEAD
+from freqdiff.system import environment
+from freqdiff.terminal import console
 from freqdiff.training.objective import ObjectiveTask
-from freqdiff.training.run import Report, Run
+from freqdiff.training.records import Report, Run, WrittenFile
 
 if TYPE_CHECKING:
-    from freqdiff.runtime.feed import Feed
+    from freqdiff.runtime.searcher import RunSearcher
+
 
 ON_HEAD = {HEAD: 0.001}  # what must outlive any worker node
 TUNE_SWITCHES = {
@@ -35,6 +39,74 @@ TUNE_SWITCHES = {
 
 
 Listen = Callable[[Report], None]
+
+OUT_OF_GPU_MEMORY = (
+    "one trial alone does not fit in GPU memory: lower train.batch, data.size or network.widths."
+)
+# cuBLAS and cuDNN report a full card as plain RuntimeErrors.
+GPU_MEMORY_SIGNS = "OutOfMemoryError: CUDA", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED"
+LOST_PEER_SIGNS = "closed by peer", "reset by peer", "NCCL"
+
+
+@dataclass(frozen=True)
+class Crash:
+    """An error in a trial, sorted by what the driver can do about it."""
+
+    message: str
+    cause: Literal["gpu_memory", "disk", "lost", "other"]
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        notes = "".join(f" ({note})" for note in getattr(error, "__notes__", []))
+        message, library = shorten(f"{type(error).__name__}: {error}", 300) + notes, type(error).__module__
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return cls(message, "disk")
+        if any(sign in message for sign in GPU_MEMORY_SIGNS):
+            return cls(message, "gpu_memory")
+        if library.startswith("ray.train") or any(sign in message for sign in LOST_PEER_SIGNS):
+            return cls(message, "lost")
+        compiling = library.startswith(("torch._dynamo", "torch._inductor"))
+        return cls(message + " (--set run.compile=false does without the compiler)" * compiling, "other")
+
+
+@dataclass(frozen=True)
+class Workdir:
+    """The folder that a trial runs in, so that relative paths mean what they do in the user's script."""
+
+    folder: Path
+    marker: str = ""  # a file in the driver's folder, which a node that shares that folder can see
+
+    @contextmanager
+    def marked(self) -> Iterator[None]:
+        """On the driver, for as long as its trials run."""
+        with suppress(OSError):  # a read-only folder, in which no trial can write either
+            (self.folder / self.marker).write_bytes(b"")
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                (self.folder / self.marker).unlink()
+
+    @contextmanager
+    def entered(self, send: Callable[[WrittenFile], None]) -> Iterator[None]:
+        """On a worker. A node with a disk of its own may be shut down, so what is written there is sent."""
+        folder = self.folder
+        if not folder.is_dir():
+            folder = Path(tempfile.gettempdir(), self.marker.lstrip(".") or ".")
+            folder.mkdir(exist_ok=True)
+        os.chdir(folder)
+        if not self.marker or (folder / self.marker).exists():
+            yield
+            return
+        # In a home, these are caches and environments that other programs write to.
+        hidden = set(folder.glob(".*/"))
+        before = _versions(folder, hidden)
+        try:
+            yield
+        finally:
+            for path, _ in _versions(folder, hidden).items() - before.items():
+                with suppress(FileNotFoundError):  # another trial's scratch file
+                    send(WrittenFile(Path(socket.gethostname(), path.relative_to(folder)), path.read_bytes()))
 
 
 class Pool(ExitStack):
@@ -49,20 +121,20 @@ class Pool(ExitStack):
         import ray
 
         mailbox = self._mailbox  # whose process starts while Tune is imported
-        from freqdiff.runtime.feed import Feed
+        from freqdiff.runtime.searcher import RunSearcher
 
-        feed = Feed(runs, listen, mailbox)
+        searcher = RunSearcher(runs, listen, mailbox)
         shared = ray.put(task)
         if self.placement.address and isinstance(task, ObjectiveTask) and not self.workdir.marker:
             self.workdir = Workdir(self.workdir.folder, f".freqdiff-{uuid.uuid4().hex}")
             self.enter_context(self.workdir.marked())
-        self._tune(shared, feed)
-        while feed.out_of_gpu_memory:
+        self._tune(shared, searcher)
+        while searcher.out_of_gpu_memory:
             if not (fewer := self.placement.trials_per_gpu - 1):
                 raise FreqdiffError(OUT_OF_GPU_MEMORY)
             console.print(f"Out of GPU memory. Going on with run.trials_per_gpu={fewer}.")
-            self.placement, feed.out_of_gpu_memory = self.placement.changed(trials_per_gpu=fewer), False
-            self._tune(shared, feed)
+            self.placement, searcher.out_of_gpu_memory = self.placement.changed(trials_per_gpu=fewer), False
+            self._tune(shared, searcher)
 
     def call(self, function: Callable[[], Any]) -> Any:
         """On a cluster, by a worker: a head has no GPU."""
@@ -71,11 +143,11 @@ class Pool(ExitStack):
         self._start()
         import ray
 
-        needs, vigil = self.placement.resources, self._vigil()
+        needs, watchdog = self.placement.resources, self._watchdog()
         remote = ray.remote(num_cpus=needs["CPU"], num_gpus=needs.get("GPU"), max_calls=1)(_call_in)
         result = remote.remote(Workdir(self.workdir.folder), ray.put(function))
         while not ray.wait([result], timeout=1)[0]:
-            vigil()
+            watchdog()
         return ray.get(result)
 
     @cached_property
@@ -95,25 +167,27 @@ class Pool(ExitStack):
             if self.placement.address:
                 self.enter_context(joined(self.placement.address, self.log))
             else:
-                self.enter_context(local_ray(self.placement, self.uses_train, self.log))
+                self.enter_context(
+                    local_ray(self.placement.hosts[0], self.placement.threads, self.uses_train, self.log)
+                )
 
-    def _vigil(self) -> Callable[[], None]:
+    def _watchdog(self) -> Callable[[], None]:
         if not self.placement.address:
             return lambda: None
-        from freqdiff.runtime.waiting import Vigil
+        from freqdiff.runtime.searcher import AutoscalerWatchdog
 
-        return Vigil(self.placement).check
+        return AutoscalerWatchdog(self.placement).check
 
-    def _tune(self, task: Any, feed: "Feed") -> None:
+    def _tune(self, task: Any, searcher: "RunSearcher") -> None:
         from ray import tune
 
-        from freqdiff.runtime.feed import Ticker
+        from freqdiff.runtime.searcher import Ticker
         from freqdiff.runtime.worker import Launch, tune_trial
 
         placement = self.placement
         launch = Launch(
             task=task,
-            mailbox=feed.mailbox,
+            mailbox=searcher.mailbox,
             uses_train=self.uses_train,
             workers=placement.settings.workers,
             resources=placement.resources,
@@ -125,17 +199,17 @@ class Pool(ExitStack):
         resources = tune.PlacementGroupFactory([ON_HEAD if self.uses_train else placement.resources])
         trainable = tune.with_resources(partial(tune_trial, launch=launch), resources)
         config = tune.TuneConfig(
-            search_alg=feed,
+            search_alg=searcher,
             num_samples=-1,
             max_concurrent_trials=placement.slots,
             reuse_actors=not self.uses_train,
             trial_dirname_creator=lambda trial: trial.trial_id,
         )
         with (
-            patch.dict(os.environ, TUNE_SWITCHES),
+            environment(TUNE_SWITCHES),
             warnings.catch_warnings(action="ignore"),
         ):
-            callbacks = [Ticker(feed.collect_progress), Ticker(self._vigil())]
+            callbacks = [Ticker(searcher.collect_progress), Ticker(self._watchdog())]
             run_config = tune.RunConfig(uuid.uuid4().hex[:8], self.scratch, verbose=0, callbacks=callbacks)
             try:
                 tune.Tuner(trainable, tune_config=config, run_config=run_config).fit()
@@ -170,3 +244,12 @@ def _own_cause(error: BaseException) -> BaseException:
             return cause
         cause = cause.__context__
     return error
+
+
+def _versions(folder: Path, skipped: set[Path]) -> dict[Path, tuple[int, int]]:
+    versions = {}
+    for path in (p for top in set(folder.iterdir()) - skipped for p in [top, *top.rglob("*")]):
+        with suppress(OSError):
+            if path.is_file():
+                versions[path] = (status := path.stat()).st_mtime_ns, status.st_size
+    return versions

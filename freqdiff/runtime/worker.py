@@ -10,13 +10,17 @@ from functools import cache, partial
 from typing import Any
 
 import ray
+import ray.train
+import torch.distributed
 from ray import tune
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.queue import Queue
 
-from freqdiff.processes import collect_garbage_rarely, keep_freed_memory
-from freqdiff.runtime.crash import Crash
-from freqdiff.runtime.workdir import Workdir
-from freqdiff.training.run import Report, Run
+from freqdiff.runtime.pool import Crash, Workdir
+from freqdiff.system import collect_garbage_rarely, keep_freed_memory
+from freqdiff.training.records import Report, Run
 
 
 @dataclass(frozen=True)
@@ -70,11 +74,6 @@ def _one_thread() -> ThreadPoolExecutor:
 
 
 def _under_train(launch: Launch, run: Run) -> Report | Crash:
-    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
-    from ray.train.torch import TorchConfig, TorchTrainer
-
-    from freqdiff.runtime.loopback_backend import LoopbackConfig
-
     name, use_gpu = f"{run.name}-{uuid.uuid4().hex[:8]}", "GPU" in launch.resources
     private = LoopbackConfig("nccl" if use_gpu else "gloo", meeting_file=f"{launch.scratch}/{name}.meeting")
     # Train would retry a failed start for ever. The driver counts attempts, and judges how long to wait.
@@ -96,3 +95,30 @@ def _under_train(launch: Launch, run: Run) -> Report | Crash:
         failures = error.worker_failures.values() if isinstance(error, WorkerGroupError) else []
         # When one worker raises, the others lose it. Its own error is the cause.
         return min(map(Crash.of, failures or [error]), key=lambda crash: crash.cause == "lost")
+
+
+class _FileRendezvous(Backend):
+    """Ray Train without its own process group, whose store listens on every interface even for one worker."""
+
+    share_cuda_visible_devices = True
+
+    def on_start(self, worker_group: Any, backend_config: "LoopbackConfig") -> None:
+        if len(worker_group) > 1:
+            worker_group.execute(_meet, backend_config.backend, backend_config.meeting_file)
+
+
+@dataclass
+class LoopbackConfig(TorchConfig):
+    """One worker needs no group. Several on one machine find each other through a file."""
+
+    meeting_file: str = ""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _FileRendezvous
+
+
+def _meet(backend: str, meeting_file: str) -> None:
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    torch.distributed.init_process_group(backend, f"file://{meeting_file}", rank=rank, world_size=size)

@@ -9,13 +9,21 @@ from typing import Any
 
 from freqdiff.errors import FreqdiffError, InputError, unknown
 from freqdiff.files import folder_atomically, require_empty
-from freqdiff.noise.forms import OPERATOR_FILE
-from freqdiff.progress import console
+from freqdiff.noise.serialization import OPERATOR_FILE
 from freqdiff.report.page import PAGE_FILE
-from freqdiff.tracking import backup
+from freqdiff.terminal import console
 from freqdiff.tracking.ledger import Ledger
-from freqdiff.tracking.relocation import point_artifacts_at
-from freqdiff.tracking.store import Store, quiet_mlflow, unless_missing
+from freqdiff.tracking.mirror import PARENT, RUN_TAG, Mirror, open_experiment, runs_of
+from freqdiff.tracking.registry import (
+    BACKUP_FILE,
+    Backup,
+    back_up,
+    create_version,
+    host_of,
+    restore,
+    versions_of,
+)
+from freqdiff.tracking.store import Store, point_artifacts_at, quiet_mlflow, unless_missing
 
 
 def export_search(store: Store, name: str | None, out: Path) -> str:
@@ -28,23 +36,21 @@ def export_search(store: Store, name: str | None, out: Path) -> str:
             f"{damaged[0]} is missing or cut short: run the search's command again to mend it."
         )
     with quiet_mlflow(), folder_atomically(out) as draft:
-        from freqdiff.tracking.mirror import Mirror
-
         _copy_files(ledger.report, draft)
         _copy_files(ledger.folder, draft / "searches" / name)
         copy, models = Store.within(draft), set()
         if store.exists:
             with store.reading() as client:
                 models = _Copier(client, copy).search(ledger)
-        if (ledger.folder / backup.FILE).exists():
-            models.add(backup.Backup.read(ledger.folder / backup.FILE).name)
+        if (ledger.folder / BACKUP_FILE).exists():
+            models.add(Backup.read(ledger.folder / BACKUP_FILE).name)
         if (ledger.report / OPERATOR_FILE).exists() and not models:
             raise FreqdiffError(f"{name} is not in the registry: run its command again to enter it.")
         # Whatever the store has lost, the ledgers supply.
         (mirror := Mirror(copy, Ledger.read(draft / "searches" / name))).finish()
         for model in models:
-            backup.restore(mirror, model, store)
-            backup.back_up(mirror, model)
+            restore(mirror, model, store)
+            back_up(mirror, model)
         # Relative, so that a plain `mlflow ui` in the folder works too, wherever the folder goes.
         point_artifacts_at("artifacts", draft / "mlflow.db")
     return name
@@ -82,8 +88,6 @@ class _Copier:
 
     def search(self, ledger: Ledger) -> set[str]:
         """Returns the names of the registered models that it copied."""
-        from freqdiff.tracking.mirror import PARENT, RUN_TAG, open_experiment, runs_of
-
         found = self.source.get_experiment_by_name(ledger.subject)
         runs = list(runs_of(self.source, found.experiment_id, ledger)) if found else []
         self.experiment = open_experiment(self.target, ledger.subject, self.store)
@@ -114,11 +118,11 @@ class _Copier:
     def _model(self, model: Any) -> None:
         """With every version, and the parent runs of other searches that hold their files."""
         self.target.create_registered_model(model.name, model.tags)
-        for version in backup.versions_of(self.source, model.name):
-            host = backup.host_of(version)
+        for version in versions_of(self.source, model.name):
+            host = host_of(version)
             if host not in self.ids and (run := unless_missing(self.source.get_run, host)):
                 self._run(run)
-            number = backup.create_version(
+            number = create_version(
                 self.target,
                 model.name,
                 int(version.version),

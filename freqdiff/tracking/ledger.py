@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,9 +13,9 @@ from PIL import Image
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import atomically, read_stamped, stamp, write_json
 from freqdiff.noise.operator import Operator, Size
-from freqdiff.progress import console
 from freqdiff.settings.presets import flatten
-from freqdiff.training.run import Report, Role, Run, WrittenFile
+from freqdiff.terminal import console
+from freqdiff.training.records import Report, Role, Run, WrittenFile
 
 LEDGER_FORMAT, RUN_FORMAT = ("search", 3), ("run", 2)
 LEDGER_FILE = "search.json"
@@ -27,9 +27,15 @@ class Look:
 
     challengers: list[str]
     seeds: int  # the highest of `stops` that has been begun
-    holder: str | None = None  # the holder of `best` that the challenger also had to meet
+    holder: str | None = None  # the incumbent, or holder of `best`, that the challenger also had to meet
     stops: list[int] = field(default_factory=list)  # the seed counts at which it may decide
     number: int = 1  # its place among all the tests of its registered model, or of its comparison
+
+    def as_settings(self) -> dict[str, int | None]:
+        """Those under which confirmation runs this look's seeds."""
+        if len(self.stops) == 1:
+            return {"confirm.seeds": self.seeds}
+        return {"confirm.seeds": None, "confirm.max_seeds": self.stops[-1]}
 
 
 @dataclass(frozen=True)
@@ -79,12 +85,12 @@ class Ledger:
             ledger.save()
             yield ledger
 
-    @classmethod
-    def check(cls, folder: Path, identity: dict[str, Any]) -> None:
-        """Refuse what `open` would, and start nothing."""
-        if folder.exists():
-            with _lock(folder):
-                cls._found(folder, identity)
+    def checked(self) -> Self:
+        """Refuse now what `open` would refuse, and start nothing."""
+        if self.folder.exists():
+            with _lock(self.folder):
+                self._found(self.folder, self.identity)
+        return self
 
     @property
     def subject(self) -> str:
@@ -124,7 +130,7 @@ class Ledger:
             with atomically(self._samples_file(run, run.step)) as scratch:
                 scratch.write_bytes(report.samples_png)
         if run.name not in self.runs or run.state != self.runs[run.name].state:
-            self._write(f"runs/{run.name}.json", stamp(*RUN_FORMAT, asdict(run)))
+            self._write(f"runs/{run.name}.json", stamp(*RUN_FORMAT, run.as_stored()))
         if report.file:
             self._keep(report.file)
         self.runs[run.name] = run
@@ -198,6 +204,6 @@ def _lock(folder: Path) -> Any:
 
 def _read_run(path: Path) -> Run:
     try:
-        return Run(**read_stamped(path, *RUN_FORMAT))
+        return Run.from_stored(read_stamped(path, *RUN_FORMAT))
     except InputError as error:
         raise InputError(f"{error} If it is damaged, delete it, and that run is trained again.") from None

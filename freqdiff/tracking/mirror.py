@@ -3,25 +3,35 @@
 import json
 import re
 import tempfile
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import Any, Self, TypeVar
 
-from mlflow.entities import Metric, Param, RunTag, ViewType
 from PIL import Image
 
-from freqdiff.errors import InputError
-from freqdiff.progress import console
+from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.report.page import PAGE_FILE
 from freqdiff.report.plots import weights_png
 from freqdiff.settings.presets import flatten
-from freqdiff.tracking import backup
+from freqdiff.terminal import console
 from freqdiff.tracking.ledger import Ledger, size_in
-from freqdiff.tracking.relocation import BESIDE_TAG
-from freqdiff.tracking.store import VIEW, Store, linked_to, unless_missing
-from freqdiff.training.run import Run
+from freqdiff.tracking.registry import BACKUP_FILE, Backup, restore
+from freqdiff.tracking.store import (
+    BESIDE_TAG,
+    VIEW,
+    Store,
+    cause_of,
+    linked_to,
+    quiet_mlflow,
+    refusal,
+    store_errors,
+    unless_missing,
+)
+from freqdiff.training.records import Run
 
 SEARCH_TAG, RUN_TAG = "freqdiff.search", "freqdiff.run"
 PUBLISHED_TAG, PARENT_TAG, NOTE_TAG = "freqdiff.published", "mlflow.parentRunId", "mlflow.note.content"
@@ -40,7 +50,11 @@ RUNS_TABLE = json.dumps(
     }
 )
 MOST_TAG_CHARACTERS = 8000  # MLflow's limit
+ACTIVE_AND_DELETED = 3  # ViewType.ALL. MLflow is imported only once its telemetry is off
 TRAINING_CURVES = "loss", "worst_final_snr", "resumed_at_step"
+
+Value = TypeVar("Value")
+PAUSE_SECONDS = 3
 
 
 class Mirror:
@@ -125,6 +139,8 @@ class Mirror:
         params: Mapping[str, Any] = {},
         tags: Mapping[str, Any] = {},
     ) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
         now = int(1000 * time.time())
         self.client.log_batch(
             run_id,
@@ -211,9 +227,9 @@ def open_experiment(client: Any, name: str, store: Store) -> str:
 def runs_of(client: Any, experiment_id: str, ledger: Ledger) -> list[Any]:
     """One for each name. A deleted run counts only where no other has taken its place."""
     ours = f"tags.`{SEARCH_TAG}` = '{ledger.id}'"
-    runs = list(page := client.search_runs([experiment_id], ours, ViewType.ALL))
+    runs = list(page := client.search_runs([experiment_id], ours, ACTIVE_AND_DELETED))
     while page.token:
-        runs += (page := client.search_runs([experiment_id], ours, ViewType.ALL, page_token=page.token))
+        runs += (page := client.search_runs([experiment_id], ours, ACTIVE_AND_DELETED, page_token=page.token))
     runs.sort(key=lambda run: run.info.lifecycle_stage == "active")
     return list({run.data.tags[RUN_TAG]: run for run in runs}.values())
 
@@ -224,13 +240,13 @@ def rebuild_if_empty(store: Store) -> None:
     if not (finished and store.database and store.folder == store.home):
         return
     with store.lock():
-        if any(BESIDE_TAG in found.tags for found in store.connect().search_experiments(ViewType.ALL)):
+        if any(BESIDE_TAG in found.tags for found in store.connect().search_experiments(ACTIVE_AND_DELETED)):
             return
         console.print(f"Rebuilding {store.database} from the ledgers.")
         for folder in finished:
             (mirror := Mirror(store, Ledger.read(folder))).finish()
-            if (folder / backup.FILE).exists():
-                backup.restore(mirror, backup.Backup.read(folder / backup.FILE).name, store)
+            if (folder / BACKUP_FILE).exists():
+                restore(mirror, Backup.read(folder / BACKUP_FILE).name, store)
 
 
 def _key(name: str) -> str:
@@ -241,3 +257,81 @@ def _key(name: str) -> str:
 def _metric_name(run: Run, curve: str) -> str:
     """Test scores get columns of their own, so that sorting by `fid` never mixes the two splits."""
     return f"test_{curve}" if run.split == "test" and curve not in TRAINING_CURVES else curve
+
+
+class Recorder:
+    """Keeps a mirror up to date from a thread, so that a slow or absent server never holds up a search."""
+
+    def __init__(self, store: Store, ledger: Ledger) -> None:
+        self.store, self.ledger = store, ledger
+        self.behind = ""  # what to do about it, while the record lags
+        self._quiet = quiet_mlflow()
+        self._mirror: Mirror | None = None
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._quiet.__enter__()
+        return self
+
+    def follow(self) -> None:
+        """Start mirroring in the background, if that has not begun."""
+        if not self._thread.ident:
+            self._thread.start()
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        try:
+            self._close(error)
+        finally:
+            self._quiet.__exit__(None, None, None)
+
+    def when_caught_up(self, action: Callable[[Mirror], Value]) -> Value | None:
+        """Mirror all that is outstanding, then act. None if the server cannot be reached, or refuses us."""
+
+        with self._lock:
+            try:
+                if not self._mirror:
+                    rebuild_if_empty(self.store)
+                    self._mirror = Mirror(self.store, self.ledger)
+                self._mirror.catch_up()
+                result = action(self._mirror)
+            except BaseException as error:
+                self._mirror = None  # what reached the store is unknown: read it afresh
+                if not isinstance(error, store_errors()):
+                    raise
+                if not self.store.is_server:
+                    raise FreqdiffError(
+                        f"cannot write the record in {self.store}: {cause_of(error)}"
+                    ) from None
+                self._fall_behind(error)
+                return None
+            self.behind = ""
+            return result
+
+    def _close(self, error: BaseException | None) -> None:
+        self._stopping.set()
+        if self._thread.ident:
+            self._thread.join()
+        if error is None:
+            self.when_caught_up(lambda mirror: mirror.close("FINISHED"))
+        elif not self.behind:
+            with suppress(Exception):  # the first error is the one to report
+                status = "FAILED" if isinstance(error, Exception) else "KILLED"
+                self.when_caught_up(lambda mirror: mirror.close(status))
+        if self.behind and self.store.is_server:
+            console.print(f"The MLflow record is behind: {self.behind} The same command then catches up.")
+
+    def _follow(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                self.when_caught_up(lambda mirror: None)
+            except Exception as error:  # a busy database passes; a lasting fault is raised at the end
+                self._fall_behind(error)
+            self._stopping.wait(PAUSE_SECONDS)
+
+    def _fall_behind(self, error: BaseException) -> None:
+        if not self.behind:
+            cause = (refusal(error) or cause_of(error)).rstrip(".")
+            console.print(f"MLflow is not taking the record: {cause}. The work goes on, and nothing is lost.")
+        self.behind = refusal(error) or "wait until the server is back."

@@ -1,54 +1,49 @@
-"""Findings in MLflow: the parent run's report, and the best operators in the registry."""
+"""A result in MLflow: the parent run's summary, and the best operators in the registry."""
 
 import json
-import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from freqdiff.files import digest
-from freqdiff.noise.forms import OPERATOR_FILE, write_operator
 from freqdiff.noise.operator import Operator
+from freqdiff.noise.serialization import OPERATOR_FILE, operator_text
 from freqdiff.report import words
-from freqdiff.report.findings import WHITE, Findings
 from freqdiff.report.page import OVERVIEW_FILE, VERDICT_FILE, verdict_json
 from freqdiff.report.plots import weights_png
-from freqdiff.tracking.backup import (
+from freqdiff.report.result import Result
+from freqdiff.tracking.ledger import Look, Summary
+from freqdiff.tracking.mirror import NOTE_TAG, Mirror, Recorder
+from freqdiff.tracking.registry import (
+    BEST,
+    CANDIDATE,
     DISPLACED_TAG,
     ORIGIN_TAG,
     TESTS_TAG,
     WHITE_VERSION,
     back_up,
+    create_version,
     folder_of,
+    operator_of,
     restore,
 )
-from freqdiff.tracking.ledger import Look, Summary
-from freqdiff.tracking.mirror import NOTE_TAG, Mirror
-from freqdiff.tracking.registry import BEST, CANDIDATE, operator_of
-from freqdiff.tracking.store import Store, linked_to, unless_missing
-from freqdiff.training.run import spec_among
+from freqdiff.tracking.store import unless_missing
+from freqdiff.training.records import WHITE, spec_among
 
+Value = TypeVar("Value")
 BASELINE_TEXT = "The baseline: `best` stays white noise until an operator beats it."
 
 
-@dataclass(frozen=True)
-class Standing:
-    best: str
-    operator: Operator
-    must_meet_best: bool = False  # the candidate beat white noise, but has not yet met this holder
-    renumbered: bool = False  # it was judged while the registry was away, at an error rate already spent
-
-
-def summary_of(findings: Findings) -> Summary:
-    trials = [(run.name, run.state) for run in findings.trials]
-    summary = Summary(digest(findings.candidate, findings.chosen, trials, verdict_json(findings)))
-    if findings.trials:
-        summary.tags = {"candidate": findings.candidate, "verdict": findings.verdict}
-        for spec, title in (findings.candidate, "candidate"), (WHITE, "white"):
-            if (mean := _test_mean(findings, spec)) is not None:
-                summary.metrics[f"{title}_test_{findings.metric}"] = mean
-    summary.tags[NOTE_TAG] = f"{_text(findings, words.verdict_lines(findings))}\n\n{_picture(OVERVIEW_FILE)}"
+def summary_of(result: Result) -> Summary:
+    trials = [(run.name, run.state) for run in result.trials]
+    summary = Summary(digest(result.candidate_spec, result.chosen_spec, trials, verdict_json(result)))
+    if result.trials:
+        summary.tags = {"candidate": result.candidate_spec, "verdict": result.verdict}
+        for spec, title in (result.candidate_spec, "candidate"), (WHITE, "white"):
+            if (mean := _test_mean(result, spec)) is not None:
+                summary.metrics[f"{title}_test_{result.metric}"] = mean
+    summary.tags[NOTE_TAG] = f"{_text(result, words.verdict_lines(result))}\n\n{_picture(OVERVIEW_FILE)}"
     return summary
 
 
@@ -57,125 +52,152 @@ def summary_of_experiment(markdown: str, figures: Sequence[str]) -> Summary:
     return Summary(digest(markdown), {NOTE_TAG: f"{pictures}\n\n{markdown}"})
 
 
-def enter_look(mirror: Mirror, store: Store, name: str, look: Look) -> bool:
-    """Give a look its place among the tests of the registered model `name`, which share one error rate.
-
-    Returns whether that changed its number, and with it the error rate that it may spend.
-    """
-    ledger, before = mirror.ledger, look.number
-    with store.lock():
-        tests = json.loads(_registered_model(mirror, store, name).tags.get(TESTS_TAG, "{}"))
-        ledger.number_looks(tests)
-        mirror.client.set_registered_model_tag(name, TESTS_TAG, json.dumps(tests))
-        ledger.save()
-    return look.number != before
-
-
 class Registration:
-    """Enters a search's candidate in its protocol's registered model."""
+    """Enters a search's candidate in its protocol's registered model. A server that is away is left out."""
 
-    def __init__(self, findings: Findings, store: Store, look: Look | None) -> None:
-        self.findings, self.store, self.look, self.name = findings, store, look, findings.protocol.name
+    def __init__(self, recorder: Recorder, name: str) -> None:
+        self.recorder, self.store, self.ledger, self.name = recorder, recorder.store, recorder.ledger, name
+        self.look: Look | None = None
 
-    def settle(self, mirror: Mirror) -> Standing:
-        self.mirror, self.client = mirror, mirror.client
-        with self.store.lock():
-            renumbered = self.look and enter_look(mirror, self.store, self.name, self.look)
-            standing = (
-                replace(self._standing(self._holder()), renumbered=True) if renumbered else self._enter()
+    def number(self, look: Look) -> None:
+        """Give a look its place among the model's tests, which share one error rate."""
+        self.look = look
+        self._when_connected(self._number_looks)
+
+    def name_incumbent(self, result: Result) -> dict[str, Operator]:
+        """Note in the look which holder of `best` the winner has yet to meet, and return it by its spec."""
+
+        def unmet() -> dict[str, Operator]:
+            spec, operator = self._described(self._incumbent(result), result)
+            if not (self.look and self._must_meet(spec, result)):
+                return {}
+            self.look.holder = spec
+            self.ledger.save()
+            return {spec: operator}
+
+        return self._when_connected(unmet) or {}
+
+    def enter(self, result: Result) -> Result | None:
+        """Returns `result` with the model's `best`, or None if it must be confirmed again first.
+
+        That is so if another search has taken `best` meanwhile, or if the look was judged while the registry
+        was away, at an error rate that has since been spent.
+        """
+
+        def settle() -> Result | Literal[False]:
+            if self._number_looks():
+                return False
+            incumbent = self._incumbent(result)
+            spec, operator = self._described(incumbent, result)
+            if self._must_meet(spec, result):
+                return False
+            if not self._is_settled(result):
+                spec, operator = self._described(self._move_aliases(result, incumbent, spec), result)
+            back_up(self.mirror, self.name)
+            return replace(
+                result,
+                best_spec=spec,
+                operators={**result.operators, spec: result.protocol.recorded(operator)},
             )
-            back_up(mirror, self.name)
-        return standing
 
-    def _enter(self) -> Standing:
-        holder = self._holder()
-        findings, standing = self.findings, self._standing(holder)
-        best = standing.best
-        version = self._existing(self._origin(findings.candidate))
-        if version and "settled" in version.tags:
-            return standing
-        duel = findings.duel_with(best)
-        if findings.verdict == "better" and duel is None and best != findings.candidate:
-            return replace(standing, must_meet_best=True)
-        version = version or self._create(findings.candidate)
-        self.client.set_registered_model_alias(self.name, CANDIDATE, version.version)
-        if findings.verdict == "better" and (duel is None or duel.verdict == "better"):
-            displaced = (
-                holder.tags.get(DISPLACED_TAG, WHITE_VERSION)
-                if best == findings.candidate
-                else holder.version
-            )
-            self.client.set_model_version_tag(self.name, version.version, DISPLACED_TAG, displaced)
-            holder = version
-        elif findings.verdict == "worse" and best == findings.candidate:  # more seeds overturned its win
-            holder = self.client.get_model_version(self.name, holder.tags.get(DISPLACED_TAG, WHITE_VERSION))
-        self.client.set_registered_model_alias(self.name, BEST, holder.version)
-        self._describe_model(holder)
-        self.client.set_model_version_tag(self.name, version.version, "settled", "yes")
-        return self._standing(holder)
+        settled = self._when_connected(settle)
+        return result if settled is None else settled or None
 
-    def _standing(self, holder: Any) -> Standing:
-        operator = operator_of(self.client, holder, self.store)
-        return Standing(spec_among(operator, None, self.findings.operators), operator)
+    def _when_connected(self, action: Callable[[], Value]) -> Value | None:
+        def connected(mirror: Mirror) -> Value:
+            self.mirror, self.client = mirror, mirror.client
+            with self.store.lock():
+                restore(mirror, self.name, self.store)
+                if not unless_missing(self.client.get_registered_model, self.name):
+                    self.client.create_registered_model(self.name, {"dataset": self.ledger.subject})
+                return action()
 
-    def _holder(self) -> Any:
-        if BEST not in _registered_model(self.mirror, self.store, self.name).aliases:
-            white = self._existing(self._origin(WHITE)) or self._create(WHITE)
+        return self.recorder.when_caught_up(connected)
+
+    def _number_looks(self) -> bool:
+        """Returns whether that changed the look's number, and with it the error rate that it may spend."""
+        if not self.look:
+            return False
+        before = self.look.number
+        tests = json.loads(self.client.get_registered_model(self.name).tags.get(TESTS_TAG, "{}"))
+        self.ledger.number_looks(tests)
+        self.client.set_registered_model_tag(self.name, TESTS_TAG, json.dumps(tests))
+        self.ledger.save()
+        return self.look.number != before
+
+    def _must_meet(self, incumbent: str, result: Result) -> bool:
+        unmet = incumbent != result.candidate_spec and not result.comparison_with(incumbent)
+        return result.verdict == "better" and unmet and not self._is_settled(result)
+
+    def _is_settled(self, result: Result) -> bool:
+        version = self._existing(result.candidate_spec, result)
+        return bool(version) and "settled" in version.tags
+
+    def _move_aliases(self, result: Result, incumbent: Any, incumbent_spec: str) -> Any:
+        """Returns the version that holds `best` afterwards."""
+        client, name, candidate = self.client, self.name, result.candidate_spec
+        version = self._existing(candidate, result) or self._create(candidate, result)
+        client.set_registered_model_alias(name, CANDIDATE, version.version)
+        holds_best, met = incumbent_spec == candidate, result.comparison_with(incumbent_spec)
+        displaced = incumbent.tags.get(DISPLACED_TAG, WHITE_VERSION) if holds_best else incumbent.version
+        if result.verdict == "better" and (met is None or met.verdict == "better"):
+            client.set_model_version_tag(name, version.version, DISPLACED_TAG, displaced)
+            incumbent = version
+        elif result.verdict == "worse" and holds_best:  # more seeds overturned its win
+            incumbent = client.get_model_version(name, displaced)
+        client.set_registered_model_alias(name, BEST, incumbent.version)
+        # The model's page shows the incumbent, so that the answer is there without opening a version.
+        heading = f"Best operator for {words.plain(result.protocol.subject)} at {result.protocol.budget}:"
+        client.update_registered_model(name, f"{heading} {incumbent.description}")
+        client.set_registered_model_tag(name, BEST, incumbent.tags["operator"])
+        client.set_model_version_tag(name, version.version, "settled", "yes")
+        return incumbent
+
+    def _incumbent(self, result: Result) -> Any:
+        if BEST not in self.client.get_registered_model(self.name).aliases:
+            white = self._existing(WHITE, result) or self._create(WHITE, result)
             self.client.set_registered_model_alias(self.name, BEST, white.version)
         return self.client.get_model_version_by_alias(self.name, BEST)
 
-    def _origin(self, spec: str) -> str:
-        seeds = self.findings.duels[0].seeds if self.findings.duels else 0
-        return digest(self.mirror.ledger.id, spec, seeds, self.findings.verdict)[:16]
+    def _described(self, version: Any, result: Result) -> tuple[str, Operator]:
+        operator = operator_of(self.client, version, self.store)
+        return spec_among(operator, None, result.operators), operator
 
-    def _existing(self, origin: str) -> Any:
-        found = self.client.search_model_versions(f"tags.`{ORIGIN_TAG}` = '{origin}'")
+    def _origin(self, spec: str, result: Result) -> str:
+        return digest(self.ledger.id, spec, result.duels[0].seeds if result.duels else 0, result.verdict)[:16]
+
+    def _existing(self, spec: str, result: Result) -> Any:
+        found = self.client.search_model_versions(f"tags.`{ORIGIN_TAG}` = '{self._origin(spec, result)}'")
         return found[0] if found else None
 
-    def _create(self, spec: str) -> Any:
-        findings, run_id = self.findings, self.mirror.parent_id
-        folder = folder_of(self._origin(spec))
-        with tempfile.TemporaryDirectory() as scratch:
-            write_operator(findings.operators[spec], Path(scratch, OPERATOR_FILE))
-            files = {OPERATOR_FILE: Path(scratch, OPERATOR_FILE).read_bytes()}
-        files[VERDICT_FILE] = json.dumps(verdict_json(findings), indent=1).encode()
-        files["weights.png"] = weights_png(findings.operators[spec], findings.protocol.size)
-        if spec in findings.samples:
-            files["samples.png"] = findings.samples[spec].read_bytes()
-        self.mirror.log_files(run_id, files, folder)
+    def _create(self, spec: str, result: Result) -> Any:
+        operator, origin, run_id = result.operators[spec], self._origin(spec, result), self.mirror.parent_id
+        files = {
+            OPERATOR_FILE: operator_text(operator).encode(),
+            VERDICT_FILE: json.dumps(verdict_json(result), indent=1).encode(),
+            "weights.png": weights_png(operator, result.protocol.size),
+        }
+        if spec in result.samples:
+            files["samples.png"] = result.samples[spec].read_bytes()
+        self.mirror.log_files(run_id, files, folder := folder_of(origin))
 
-        verdict = "baseline" if spec == WHITE else findings.verdict
-        tags = {"operator": spec, "verdict": verdict, "search": findings.name, ORIGIN_TAG: self._origin(spec)}
-        tags["protocol"] = json.dumps(findings.protocol.as_json())
-        if (mean := _test_mean(findings, spec)) is not None:
-            tags[f"test_{findings.metric}"] = words.figure(mean)
-        text = BASELINE_TEXT if spec == WHITE else _text(findings, words.evidence(findings))
+        verdict = "baseline" if spec == WHITE else result.verdict
+        tags = {"operator": spec, "verdict": verdict, "search": result.name, ORIGIN_TAG: origin}
+        tags["protocol"] = json.dumps(result.protocol.as_json())
+        if (mean := _test_mean(result, spec)) is not None:
+            tags[f"test_{result.metric}"] = words.figure(mean)
+        text = BASELINE_TEXT if spec == WHITE else _text(result, words.evidence(result))
         pictures = " ".join(_picture(f"{folder}/{name}") for name in files if name.endswith(".png"))
-        description = linked_to(run_id, f"`{spec}`\n\n{text}\n\n{pictures}")
-        return self.client.create_model_version(
-            self.name, f"runs:/{run_id}/{folder}", run_id, tags, description=description
-        )
-
-    def _describe_model(self, holder: Any) -> None:
-        """The model's page shows the holder, so the answer is there without opening a version."""
-        data = words.plain(self.findings.protocol.subject)
-        heading = f"Best operator for {data} at {self.findings.protocol.budget}:"
-        self.client.update_registered_model(self.name, f"{heading} {holder.description}")
-        self.client.set_registered_model_tag(self.name, BEST, holder.tags["operator"])
+        number = create_version(self.client, self.name, 1, run_id, tags, f"`{spec}`\n\n{text}\n\n{pictures}")
+        return self.client.get_model_version(self.name, number)
 
 
-def _registered_model(mirror: Mirror, store: Store, name: str) -> Any:
-    restore(mirror, name, store)
-    found = unless_missing(mirror.client.get_registered_model, name)
-    return found or mirror.client.create_registered_model(name, {"dataset": mirror.ledger.subject})
+def _test_mean(result: Result, spec: str) -> float | None:
+    return next((side.mean for side in result.sides if side.operator == spec), None)
 
 
-def _test_mean(findings: Findings, spec: str) -> float | None:
-    return next((side.mean for side in findings.sides if side.spec == spec), None)
-
-
-def _text(findings: Findings, lines: list[str]) -> str:
-    measured = [words.measured(findings, "test")] if findings.duels else []
+def _text(result: Result, lines: list[str]) -> str:
+    measured = [words.measured(result, "test")] if result.duels else []
     return "\n\n".join(lines + measured)
 
 

@@ -18,9 +18,7 @@ from filelock import BaseFileLock, FileLock
 
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import atomically, is_writable
-from freqdiff.head import on_head
-from freqdiff.processes import environment
-from freqdiff.tracking.relocation import point_artifacts_at
+from freqdiff.system import environment, on_head
 
 DEFAULT_HOME = "freqdiff-runs"
 VIEW = "freqdiff"  # names the saved layout of an experiment's runs table
@@ -35,6 +33,8 @@ UNLESS_SET = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 CREDENTIALS = "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
+
+BESIDE_TAG = "freqdiff.artifacts_beside_database"
 
 
 @dataclass(frozen=True)
@@ -219,3 +219,21 @@ def linked_to(run_id: str, markdown: str) -> str:
 def _sqlite_uri(path: Path) -> str:
     # MLflow makes the URI's folder without unquoting it. With its slashes quoted too, it names no folder.
     return "sqlite:///" + (quote(str(path), safe="") if re.search("[?%]", str(path)) else str(path))
+
+
+def point_artifacts_at(root: str, database: Path) -> None:
+    """For the experiments that we made, and no others."""
+    with closing(sqlite3.connect(database, timeout=30)) as connection, connection:
+        moved = connection.execute(
+            "SELECT experiment_id, artifact_location FROM experiments "
+            "JOIN experiment_tags USING (experiment_id) WHERE key = ? AND artifact_location != ?",
+            (BESIDE_TAG, root),
+        )
+        for experiment, old in moved.fetchall():
+            connection.execute(
+                "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", (root, experiment)
+            )
+            connection.execute(
+                "UPDATE runs SET artifact_uri = ? || substr(artifact_uri, ?) WHERE experiment_id = ?",
+                (root, len(old) + 1, experiment),
+            )

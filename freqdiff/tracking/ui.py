@@ -11,7 +11,8 @@ from pathlib import Path
 
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import is_writable
-from freqdiff.processes import ending_new_children
+from freqdiff.system import ending_new_children
+from freqdiff.tracking.mirror import rebuild_if_empty
 from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, VIEW, Store, quiet_mlflow
 
 HOST, USUAL_PORT = "127.0.0.1", 5000
@@ -36,8 +37,6 @@ def serving(store: Store, port: int | None) -> Iterator[tuple[subprocess.Popen[b
     """Yield the server, once it answers, and its links."""
     if not store.exists and store.searches() and is_writable(store.folder):
         with quiet_mlflow():
-            from freqdiff.tracking.mirror import rebuild_if_empty
-
             rebuild_if_empty(store)
     store.require_existing()
     with store.writable() as served, _server(served, free_port(port)) as found:

@@ -1,35 +1,42 @@
-"""A network with the process it was trained on: what samples, and what `freqdiff train` saves."""
+"""A network with the process that it was trained on: built from settings, sampled, saved and loaded."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from freqdiff.data.bands import BandTransform
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.data.units import Units
-from freqdiff.diffusion.process import Process
+from freqdiff.diffusion.process import Clip, Process
+from freqdiff.diffusion.recipes import RECIPES
 from freqdiff.errors import Diverged, InputError
 from freqdiff.files import folder_atomically, read_json, stamp, unstamped, write_json
-from freqdiff.noise.forms import OPERATOR_FILE, read_operator, write_operator
-from freqdiff.noise.operator import Operator
-from freqdiff.settings.own import with_scheduler_as_ddpm
-from freqdiff.settings.sections import Settings
-from freqdiff.training.building import new_network, new_process
-from freqdiff.training.randomness import derive_seed
-from freqdiff.training.reading import Finish
-from freqdiff.training.run import Report
+from freqdiff.noise.operator import Operator, Size
+from freqdiff.noise.schedule import Schedule
+from freqdiff.noise.serialization import OPERATOR_FILE, read_operator, write_operator
+from freqdiff.settings.sections import Settings, pipeline_around, with_scheduler_as_ddpm
+from freqdiff.training.postprocessing import Postprocess
+from freqdiff.training.records import Report, derive_seed
 
 FORMAT = "model", 4
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 SPECTRUM_FILE = "spectrum.safetensors"
 PIXELS_A_BATCH = {"cpu": 100 * 32 * 32, "cuda": 1000 * 32 * 32}
+
+# diffusers takes seconds to import, and a driver needs it only to check a user's own configs.
+
+Weights = dict[str, np.ndarray]
 
 
 @cache
@@ -70,7 +77,7 @@ class Model:
     def images(self, signal: Tensor) -> Tensor:
         """What users get, on the CPU: uint8 pictures, or values in their original units."""
         band = self.settings.band
-        images = Finish(self.units is None, band.omitted, band.refill)(signal).cpu()
+        images = Postprocess(self.units is None, band.omitted, band.refill)(signal).cpu()
         return torch.from_numpy(self.units.restore(images.numpy())) if self.units else images
 
     def weights(self) -> bytes:
@@ -127,3 +134,101 @@ def read_about(folder: Path) -> dict[str, Any]:
     if content["version"] < 4:
         about["settings"] = with_scheduler_as_ddpm(about["settings"])
     return about
+
+
+def new_process(settings: Settings, operator: Operator, spectrum: Spectrum, pictures: bool = True) -> Process:
+    schedule, prediction, clip = read_scheduler(settings)
+    recipe = RECIPES[settings.recipe](prediction)
+    corrupted = BandTransform.of(settings.band, spectrum.mean.shape[1:]).leaves_corruption
+    bounded = pictures and clip is not None and not corrupted
+    omitted, as_sampled = settings.band.omitted, settings.train.as_sampled
+    return Process(operator, spectrum, schedule, recipe, omitted, bounded, as_sampled, clip or Clip())
+
+
+def read_scheduler(settings: Settings) -> tuple[Schedule, str, Clip | None]:
+    """The schedule, what the network predicts, and how samples are kept in range."""
+    if not settings.own.scheduler:
+        return Schedule.linear(), "epsilon", Clip()
+    from freqdiff.diffusion.diffusers_compat import build_scheduler, clip_of, prediction_of, schedule_of
+
+    scheduler = build_scheduler(settings.own.scheduler_config)
+    if (clip := clip_of(scheduler)) not in (None, Clip()) and settings.band.omit:
+        raise InputError(
+            "--omit keeps samples in range its own way: drop thresholding and clip_sample_range."
+        )
+    return schedule_of(scheduler), prediction_of(scheduler), clip
+
+
+def new_network(
+    settings: Settings, channels: int, device: torch.device, seed: int = 0, start: Weights | None = None
+) -> nn.Module:
+    from freqdiff.diffusion.diffusers_compat import build_unet
+    from freqdiff.diffusion.unet import Denoiser, standard_unet, with_fast_blocks, zeroed
+
+    unshuffle, config = settings.network.unshuffle, settings.own.unet_config
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "weights"))
+        if config is None:
+            unet = standard_unet(
+                channels * unshuffle**2, **settings.network.model_dump(exclude={"unshuffle"})
+            )
+        else:
+            unet = build_unet(config) if settings.stock_network else zeroed(build_unet(config), "conv_out.")
+    if start:
+        unet.load_state_dict({name: torch.tensor(value) for name, value in start.items()})
+    return Denoiser(with_fast_blocks(unet), unshuffle).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def check_own_model(settings: Settings, channels: int | None, size: Size) -> None:
+    """Refuse now what would otherwise fail in every trial. `channels` is None while it is unknown."""
+    read_scheduler(settings)
+    if (config := settings.own.unet_config) is None:
+        return
+    network: Any = new_network(settings, channels or 1, torch.device("cpu"))
+    built, unshuffled = network.unet.config, settings.network.unshuffle**2
+    shape = channels or built.in_channels // unshuffled, *size
+    needed = shape[0] * unshuffled
+    if (built.in_channels, built.out_channels) != (needed, needed):
+        raise InputError(
+            f"--unet takes {built.in_channels} channels and gives {built.out_channels}, "
+            f"but the images have {needed}."
+        )
+    if not settings.stock_network and config.get("time_embedding_type") == "learned":
+        raise InputError(
+            f"the {settings.recipe} recipe needs continuous time, which a learned embedding cannot take."
+        )
+    try:
+        with torch.no_grad():
+            network(torch.zeros(2, *shape), torch.zeros(2, dtype=torch.long))
+    except RuntimeError as error:
+        raise InputError(
+            f"--unet builds, but cannot run on {shape} images: {str(error).splitlines()[0]}"
+        ) from None
+
+
+def starting_weights(settings: Settings) -> tuple[Weights, str]:
+    """Those of `own.weights`, and their fingerprint."""
+    from freqdiff.diffusion.diffusers_compat import read_weights
+
+    path = Path(str(settings.own.weights))
+    if (recipe := _recipe_of(path)) and not (recipe in RECIPES and RECIPES[recipe].stock):
+        raise InputError(
+            f"--weights {path} were trained under the {recipe} recipe, and predict neither ε nor v."
+        )
+    weights = read_weights(path, settings.own.unet_config or {})
+    total = hashlib.sha256()
+    for value in weights.values():
+        total.update(value.tobytes())
+    return weights, total.hexdigest()[:12]
+
+
+def _recipe_of(weights: Path) -> str | None:
+    """What freqdiff noted in a network that it exported, or in the pipeline around it."""
+    from freqdiff.diffusion.diffusers_compat import RECIPE_KEY
+
+    if pipeline := pipeline_around(weights):
+        process = json.loads(read_json(pipeline / "model_index.json").get("process") or "{}")
+        if recipe := process.get("settings", {}).get("recipe"):
+            return recipe
+    config = (weights if weights.is_dir() else weights.parent) / "config.json"
+    return read_json(config).get(RECIPE_KEY) if config.is_file() else None

@@ -20,7 +20,7 @@ import torch
 
 from freqdiff.errors import Diverged, InputError
 from freqdiff.noise.operator import Operator, Size
-from freqdiff.training.run import Report, Run
+from freqdiff.training.records import Report, Run
 
 Objective = Callable[[Operator, int], Any]
 SCORE = "score"

@@ -19,17 +19,16 @@ from diffusers import (
 from safetensors.torch import load, save
 
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.diffusion.configs import CLIP_KEYS, RECIPE_KEY, build_scheduler, clip_of, prediction_of
-from freqdiff.diffusion.network import Denoiser
+from freqdiff.diffusion.diffusers_compat import CLIP_KEYS, RECIPE_KEY, build_scheduler, clip_of, prediction_of
 from freqdiff.diffusion.process import Clip
+from freqdiff.diffusion.unet import Denoiser
 from freqdiff.errors import InputError
 from freqdiff.files import folder_atomically, read_json, require_empty, stamp, unstamped
-from freqdiff.noise.forms import OPERATOR_FILE, operator_from_json, operator_json, write_operator
-from freqdiff.settings.own import SPECTRAL_PREDICTION, with_scheduler_as_ddpm
+from freqdiff.noise.serialization import OPERATOR_FILE, operator_from_json, operator_json, write_operator
 from freqdiff.settings.presets import override
-from freqdiff.settings.sections import Settings
-from freqdiff.training.grid import viewable
+from freqdiff.settings.sections import OWN_TARGET, Settings, with_scheduler_as_ddpm
 from freqdiff.training.model import Model
+from freqdiff.training.postprocessing import viewable
 
 FORMAT = "pipeline", 3
 LOADER = '''"""Load this folder with DiffusionPipeline.from_pretrained(folder, trust_remote_code=True)."""
@@ -65,7 +64,8 @@ class ShapedNoisePipeline(DiffusionPipeline):
             about["settings"] = with_scheduler_as_ddpm(about["settings"])
             if type(scheduler) is DDPMScheduler:  # which these were saved with, whatever their sampler
                 scheduler = _scheduler_for(_settings(about))
-        unet.register_to_config(**{RECIPE_KEY: about["settings"]["recipe"]})
+        if not (settings := _settings(about)).stock_network:
+            unet.register_to_config(**{RECIPE_KEY: settings.recipe})
         self.register_modules(unet=unet, scheduler=scheduler)
         self.register_to_config(process=json.dumps(stamp(*FORMAT, about)))
 
@@ -154,7 +154,7 @@ def _scheduler_for(settings: Settings) -> Any:
     scheduler = kind(
         num_train_timesteps=len(betas),
         trained_betas=betas.tolist() if settings.own.scheduler else None,
-        prediction_type=SPECTRAL_PREDICTION if settings.recipe == "spectral" else prediction_of(trained),
+        prediction_type=prediction_of(trained) if settings.stock_network else OWN_TARGET + settings.recipe,
         **options,
     )
     clipping = {"clip_sample": True} | {

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from freqdiff.data.bands import kept_frequencies
 from freqdiff.data.dataset import Dataset
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.data.treatment import kept_frequencies
 from freqdiff.files import digest
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.settings.sections import Settings
@@ -99,7 +99,7 @@ class Protocol:
 
 
 @dataclass(frozen=True)
-class OwnProtocol:
+class ObjectiveProtocol:
     """That of a user's own objective, of which only the code is known, and perhaps the images."""
 
     function: str
@@ -140,7 +140,7 @@ class OwnProtocol:
         return f"the last that {self.function} gave{', on a fresh seed' * (split == 'test')}; lower is better"
 
 
-AnyProtocol = Protocol | OwnProtocol
+AnyProtocol = Protocol | ObjectiveProtocol
 
 
 def slug(name: str) -> str:

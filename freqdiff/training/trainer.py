@@ -4,30 +4,33 @@ import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from freqdiff.data.treatment import Treatment
+from freqdiff.data.bands import BandTransform
 from freqdiff.diffusion.process import Process
 from freqdiff.settings.sections import Settings, TrainSettings
-from freqdiff.training.building import Weights, new_network
-from freqdiff.training.model import Model, mixed_precision
+from freqdiff.training.model import Model, Weights, mixed_precision, new_network
 from freqdiff.training.muon import Muon
-from freqdiff.training.randomness import derive_seed
-from freqdiff.training.team import Team
+from freqdiff.training.records import derive_seed
 
 MUON_RATE_OVER_ADAMS = 3
 
+Value = TypeVar("Value")
 
-def ask(network: nn.Module, x: Tensor, t: Tensor) -> Tensor:
+
+def call_network(network: nn.Module, x: Tensor, t: Tensor) -> Tensor:
     return network(x, t)
 
 
-class Learner(nn.Module):
+class AutocastWrapper(nn.Module):
     """A call of the network as a module, so that DDP wraps the compiled call and not the other way round."""
 
     def __init__(self, network: nn.Module, call: Callable[..., Tensor]) -> None:
@@ -52,10 +55,10 @@ class Trainer:
         start: Weights | None = None,
     ) -> None:
         self.steps_done = 0
-        self.team = Team.of(settings.run.workers)
+        self.distributed = DistributedContext.of(settings.run.workers)
         self.settings, self.seed, self.device = settings.train, seed, device
         self.images = _resident(images, device)
-        self.treatment = Treatment.of(settings.band, images.shape[2:], device)
+        self.transform = BandTransform.of(settings.band, images.shape[2:], device)
         self.diffusion = process.on(device)
         self.timesteps = process.training_timesteps().to(device)
         self.generator = torch.Generator(device)
@@ -63,37 +66,39 @@ class Trainer:
 
         self.network = new_network(settings, images.shape[1], device, seed, start)
         self.has_dropout = any(isinstance(m, nn.Dropout) and m.p for m in self.network.modules())
-        self.average = Model(copy.deepcopy(self.network).requires_grad_(False).eval(), process, settings)
+        self.ema = Model(copy.deepcopy(self.network).requires_grad_(False).eval(), process, settings)
         self.weights = list(self.network.parameters())
-        self.averaged_weights = list(self.average.network.parameters())
+        self.ema_weights = list(self.ema.network.parameters())
         self.optimizers = _optimizers(self.weights, self.settings)
         # Operator and recipe act outside the compiled part, so all operators share one compilation.
         self.compiled = device.type == "cuda" and settings.run.compile
-        self.learner: nn.Module = Learner(self.network, _compiled_ask() if self.compiled else ask)
+        self.wrapped: nn.Module = AutocastWrapper(
+            self.network, _compiled_call() if self.compiled else call_network
+        )
         if self.compiled:
             torch.backends.cudnn.benchmark = True
-        if self.team.size > 1:
+        if self.distributed.world_size > 1:
             torch._dynamo.config.optimize_ddp = False  # which would cut the graph at every gradient bucket
-            self.learner = DistributedDataParallel(self.learner)
+            self.wrapped = DistributedDataParallel(self.wrapped)
 
     def step(self) -> Tensor:
         """Train on one batch and return its loss."""
         if self.has_dropout:  # which takes no generator
-            torch.manual_seed(derive_seed(self.seed, "dropout", self.steps_done, self.team.rank))
+            torch.manual_seed(derive_seed(self.seed, "dropout", self.steps_done, self.distributed.rank))
         if self.compiled:  # it imports the whole compiler
             torch.compiler.cudagraph_mark_step_begin()
-        loss = self.diffusion.loss(self.learner, *self._draw_batch())
+        loss = self.diffusion.loss(self.wrapped, *self._draw_batch())
         loss.backward()
         nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = optimizer.defaults["lr"] * rate_factor(self.steps_done, self.settings)
+                group["lr"] = optimizer.defaults["lr"] * lr_multiplier(self.steps_done, self.settings)
             optimizer.step()
             optimizer.zero_grad()
         # The average forgets fast at first, or a short run would mostly remember its random start.
         decay = min(self.settings.ema, (1 + self.steps_done) / (10 + self.steps_done))
         with torch.no_grad():
-            torch._foreach_lerp_(self.averaged_weights, self.weights, 1 - decay)  # type: ignore[arg-type]
+            torch._foreach_lerp_(self.ema_weights, self.weights, 1 - decay)  # type: ignore[arg-type]
         self.steps_done += 1
         return loss.detach()
 
@@ -106,8 +111,8 @@ class Trainer:
         offsets = torch.randint(choices, (batch,), generator=generator, device=device)
         t = self.timesteps[(torch.arange(batch, device=device) * choices + offsets) // batch]
         # Every worker draws the whole batch and keeps its share, so their number changes no draw.
-        chosen, white, t = (values[self.team.share] for values in (chosen, white, t))
-        return self.treatment(self.images[chosen], chosen), white, t
+        chosen, white, t = (values[self.distributed.share] for values in (chosen, white, t))
+        return self.transform(self.images[chosen], chosen), white, t
 
     def _choose_images(self) -> Tensor:
         """In shuffled epochs, so that a short run sees every image about equally often."""
@@ -122,7 +127,7 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         tensors = {"steps_done": torch.tensor(self.steps_done)}
         tensors |= self.network.state_dict(prefix="network/")
-        tensors |= self.average.network.state_dict(prefix="average/")
+        tensors |= self.ema.network.state_dict(prefix="average/")
         for number, optimizer in enumerate(self.optimizers):
             for index, values in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer{number}/{index}/{name}": value for name, value in values.items()}
@@ -134,7 +139,7 @@ class Trainer:
 
         self.steps_done = int(tensors["steps_done"])
         self.network.load_state_dict(under("network/"))
-        self.average.network.load_state_dict(under("average/"))
+        self.ema.network.load_state_dict(under("average/"))
         for number, optimizer in enumerate(self.optimizers):
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             state: dict[int, dict[str, Tensor]] = defaultdict(dict)
@@ -147,7 +152,7 @@ class Trainer:
             optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
 
-def rate_factor(step: int, settings: TrainSettings) -> float:
+def lr_multiplier(step: int, settings: TrainSettings) -> float:
     """Linear warm-up, a plateau, and linear cool-down."""
     rising = (step + 1) / max(1, settings.warmup * settings.steps)
     falling = (settings.steps - step) / max(1, settings.cooldown * settings.steps)
@@ -170,6 +175,36 @@ def _resident(images: np.ndarray, device: torch.device) -> Tensor:
 
 
 @cache
-def _compiled_ask() -> Callable[..., Tensor]:
+def _compiled_call() -> Callable[..., Tensor]:
     """Forward and backward as CUDA graphs. Inductor's disk cache shares the compilation between trials."""
-    return torch.compile(ask, mode="reduce-overhead", fullgraph=True, dynamic=False)
+    return torch.compile(call_network, mode="reduce-overhead", fullgraph=True, dynamic=False)
+
+
+@dataclass(frozen=True)
+class DistributedContext:
+    rank: int = 0
+    world_size: int = 1
+
+    @classmethod
+    def of(cls, world_size: int) -> Self:
+        return cls(dist.get_rank() if world_size > 1 else 0, world_size)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def share(self) -> slice:
+        return slice(self.rank, None, self.world_size)
+
+    def mean(self, value: Tensor) -> Tensor:
+        if self.world_size > 1:
+            dist.all_reduce(value)
+        return value / self.world_size
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every worker's value, in rank order."""
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values

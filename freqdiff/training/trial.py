@@ -3,31 +3,96 @@
 import gc
 import json
 import math
+import os
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import zip_longest
+from pathlib import PurePosixPath
+from textwrap import shorten
+from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
+from torch import Tensor
 
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.errors import Diverged
+from freqdiff.errors import Diverged, InputError
 from freqdiff.files import stamp
+from freqdiff.metrics.scorer import Scorer
 from freqdiff.settings.sections import Settings
-from freqdiff.training.building import Weights, new_process
-from freqdiff.training.checkpoints import Checkpoints
-from freqdiff.training.grid import GRID_IMAGES, grid_png
-from freqdiff.training.reading import Finish, Reading
-from freqdiff.training.run import Report, Run
+from freqdiff.training.model import Weights, new_process
+from freqdiff.training.postprocessing import GRID_IMAGES, Postprocess, grid_png
+from freqdiff.training.records import Report, Run
 from freqdiff.training.trainer import Trainer
 
 CHECKPOINT_FORMAT = "checkpoint", 1
+STATE_FILE = "state.safetensors"
 LOSS_POINTS = 20
 MOST_STEPS_BETWEEN_REPORTS = 250
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Where running trials keep their state: a folder, or S3."""
+
+    root: str | None  # None stands for the temporary folder of whichever node a trial runs on
+    search: str = ""  # keeps searches apart under a root that they share
+
+    def read(self, run: str) -> bytes | None:
+        files, folder = self._place(run)
+        with suppress(FileNotFoundError), files.open_input_stream(f"{folder}/{STATE_FILE}") as stream:
+            return stream.read()
+        return None
+
+    def write(self, run: str, state: bytes) -> None:
+        files, folder = self._place(run)
+        files.create_dir(folder)
+        with files.open_output_stream(f"{folder}/partial") as stream:
+            stream.write(state)
+        files.move(f"{folder}/partial", f"{folder}/{STATE_FILE}")
+
+    def delete(self, run: str) -> None:
+        with suppress(OSError):  # a checkpoint that cannot be deleted is no reason to stop a search
+            files, folder = self._place(run)
+            files.delete_dir(folder)
+
+    def check_writable(self) -> None:
+        try:
+            self.write(probe := f"freqdiff-probe-{os.getpid()}", b"probe")
+        except OSError as error:
+            raise InputError(f"cannot write to --storage {self.root}: {shorten(str(error), 250)}") from None
+        self.delete(probe)
+
+    def _place(self, run: str) -> tuple[Any, str]:
+        files, root = _file_system(self.root or tempfile.gettempdir())
+        return files, str(PurePosixPath(root, self.search, run))
+
+
+@cache
+def _file_system(root: str) -> tuple[Any, str]:
+    from pyarrow.fs import FileSystem
+
+    return FileSystem.from_uri(quote(root, safe=":/") if "://" in root else root)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """One way to score a model's samples."""
+
+    postprocess: Postprocess
+    scorer: Scorer
+
+    def describe(self, signal: Tensor) -> tuple[Tensor, Tensor]:
+        """Images and their features, on the CPU, from where workers can share them."""
+        images = self.postprocess(signal)
+        return images.cpu(), self.scorer.network.features(images, images.device).cpu()
 
 
 @dataclass(frozen=True)
@@ -36,8 +101,10 @@ class Task:
 
     images: np.ndarray
     spectrum: Spectrum
-    readings: Mapping[str, Reading]  # by the prefix of their curves' names, which is empty for the main one
-    shown: Finish
+    evaluators: Mapping[
+        str, Evaluator
+    ]  # by the prefix of their curves' names, which is empty for the main one
+    shown: Postprocess
     settings: Settings
     start: Weights | None
     sampler_steps: int
@@ -73,16 +140,20 @@ class Trial:
         self.trainer = Trainer(
             task.images, self.process, task.settings, run.seed, torch.device(task.device), task.start
         )
-        self.team = self.trainer.team
+        self.distributed = self.trainer.distributed
         self.clock = self.saved_at = time.monotonic()
         # The first worker's checkpoint goes to all, since they may share no disk.
-        if saved := self.team.gather(task.checkpoints.read(run.name) if self.team.leads else None)[0]:
+        if saved := self.distributed.gather(
+            task.checkpoints.read(run.name) if self.distributed.is_main else None
+        )[0]:
             with suppress(SafetensorError):  # a damaged checkpoint costs only the steps that it held
                 self._restore(saved)
 
     def __iter__(self) -> Iterator[Report]:
         try:
-            yield from (r for r in self._train_and_score() if self.team.leads or r.run.state != "running")
+            yield from (
+                r for r in self._train_and_score() if self.distributed.is_main or r.run.state != "running"
+            )
         except Diverged as error:
             yield Report(replace(self.run, state="diverged", error=f"{error} at step {self.run.step}"))
 
@@ -98,30 +169,35 @@ class Trial:
                 samples_png = self._score()
                 if stop < steps:
                     yield Report(self.run, samples_png)
-        weights = self.trainer.average.weights() if self.run.role == "train" else None
+        weights = self.trainer.ema.weights() if self.run.role == "train" else None
         yield Report(replace(self.run, state="complete"), samples_png, weights)
 
     def _train_until(self, stop: int) -> None:
         count = stop - self.trainer.steps_done
         total = sum((self.trainer.step() for _ in range(count)), torch.zeros((), device=self.trainer.device))
-        loss = float(self.team.mean(total)) / count
+        loss = float(self.distributed.mean(total)) / count
         self.run = replace(self.run, step=stop)
         if not math.isfinite(loss):
             raise Diverged("the loss is not finite")
         self._record({"loss": loss})
-        if self.team.leads and self.clock - self.saved_at >= self.task.settings.run.checkpoint_seconds:
+        if (
+            self.distributed.is_main
+            and self.clock - self.saved_at >= self.task.settings.run.checkpoint_seconds
+        ):
             self._save()
 
     def _score(self) -> bytes:
-        shares = self.team.gather(self._sample_own_share())
+        shares = self.distributed.gather(self._sample_own_share())
         if None in shares:
             raise Diverged("the samples are not finite")
         batches = [batch for turn in zip_longest(*shares) for batch in turn if batch]  # type: ignore[arg-type]
         values = {"worst_final_snr": self.process.worst_final_snr()}
-        for prefix, reading in self.task.readings.items():
+        for prefix, evaluator in self.task.evaluators.items():
             columns = zip(*(described[prefix] for _, described in batches), strict=True)
             images, features = (torch.cat(column).to(self.trainer.device) for column in columns)
-            values |= {prefix + name: value for name, value in reading.scorer.score(images, features).items()}
+            values |= {
+                prefix + name: value for name, value in evaluator.scorer.score(images, features).items()
+            }
         self._record(values)
         first = torch.cat([signal for signal, _ in batches[:GRID_IMAGES]])[:GRID_IMAGES]
         return grid_png(self.task.shown(first), self.task.shown.pictures)
@@ -129,14 +205,14 @@ class Trial:
     def _sample_own_share(self) -> list[tuple[torch.Tensor, dict[str, tuple[torch.Tensor, ...]]]] | None:
         """Each batch's first signals and its readings, or None: raising would leave the others waiting."""
         task = self.task
-        drawn = self.trainer.average.batches(
-            task.settings.eval.samples, self.run.seed, task.sampler_steps, self.team.share
+        drawn = self.trainer.ema.batches(
+            task.settings.eval.samples, self.run.seed, task.sampler_steps, self.distributed.share
         )
         try:
             return [
                 (
                     signal[:GRID_IMAGES].to("cpu", copy=True),
-                    {prefix: reading.describe(signal) for prefix, reading in task.readings.items()},
+                    {prefix: evaluator.describe(signal) for prefix, evaluator in task.evaluators.items()},
                 )
                 for signal in drawn
             ]

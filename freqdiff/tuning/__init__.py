@@ -1,1 +1,1 @@
-"""Search spaces, the study, confirmation, and the jobs built from them."""
+"""Search spaces, the study that explores them, and the confirmation of its candidate."""

@@ -1,22 +1,34 @@
-"""The next operator to try, as a function of the runs so far."""
+"""The next operator to try, and the best one tried, each as a function of the runs so far."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 
 import numpy as np
+import torch
 
-from freqdiff.metrics.statistics import on_test_scale
+from freqdiff.data.spectrum import SMALLEST_POWER
+from freqdiff.diffusion.recipes import RECIPES
+from freqdiff.errors import InputError
+from freqdiff.metrics.significance import on_test_scale
+from freqdiff.noise.grid import mirrored
 from freqdiff.noise.operator import Operator
-from freqdiff.training.run import Run
+from freqdiff.training.records import Run
 from freqdiff.tuning.space import Range, Space
 
 MOST_RUNS_MODELLED = 80  # a Gaussian process costs the cube of this
 MOST_POINTS_TRIED = 200
 OUTLYING, WILD = 1.5, 5  # in interquartile ranges
 MOST_RUNNING_FOR_GP = 12  # with more slots to feed, its second a proposal would leave them idle
+
+POINTS_TRIED = 128
+LARGEST_SIDE = 64  # of the grid that they are tried on
+
+LENGTH_SCALES = 0.15, 0.3, 0.6, 1.2  # in the unit cube
+FAR = 100
+SIGNAL_OVER_NOISE = np.geomspace(0.1, 3000, 19)[:, None]  # as variances
 
 
 def observations(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
@@ -82,7 +94,7 @@ def spread_point(dimensions: int, index: int, seed: int) -> np.ndarray:
 
 
 def _scores(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
-    return [(run, on_test_scale(metric, s)) for run in runs if (s := run.score(metric)) is not None]
+    return [(run, on_test_scale(metric, s)) for run in runs if (s := run.final(metric)) is not None]
 
 
 def _fences(scored: Sequence[tuple[Run, float]], width: float) -> tuple[float, float]:
@@ -134,4 +146,74 @@ def _ask_optuna(space: Space, known: list[tuple[Run, float]], running: list[Run]
             name: d.tidy(asked[name]) if isinstance(d, Range) else asked[name]
             for name, d in space.searched.items()
         }
+    )
+
+
+def suggest(space: Space, recipe: str) -> Operator | None:
+    """The operator of `space` nearest to S^(k/2), or None if the images are unknown or that is white."""
+    if (power := space.power) is None or space.family == "white":
+        return None
+    coarse = _coarse(power)
+    cheap = space.on((coarse.shape[1], coarse.shape[2]), coarse)
+    points = (spread_point(len(space.searched), index, seed=0) for index in range(POINTS_TRIED))
+    with suppress(InputError):  # a band too narrow for the coarse grid
+        nearest = space.at(min(points, key=lambda point: misfit(cheap.at(point), coarse, recipe)))
+        return None if nearest.is_white else nearest
+    return None
+
+
+def misfit(operator: Operator, power: torch.Tensor, recipe: str) -> float:
+    """How far log w is from the target's, up to a constant, at the worse end if it varies with time."""
+    power = power.double().mean(0)
+    present = power > 2 * SMALLEST_POWER  # not an omitted band
+    target = RECIPES[recipe].suggested_match / 2 * power.log()
+    ends = operator.amplitudes(*power.shape).ends
+    return max(float((w.clamp(min=1e-9).log() - target)[present].std().nan_to_num()) for w in ends)
+
+
+def _coarse(power: torch.Tensor) -> torch.Tensor:
+    rows, columns = ((torch.fft.fftfreq(min(n, LARGEST_SIDE)) * n).round().long() for n in power.shape[1:])
+    coarse = power[:, rows][:, :, columns]
+    return (coarse + mirrored(coarse)) / 2
+
+
+def choose(spaces: Sequence[Space], runs: Sequence[Run], metric: str) -> str | None:
+    """The trained operator, other than white, with the lowest expected score."""
+    known, points = [], []
+    runs = [run for run in runs if run.state != "failed"]  # an error says nothing of its neighbours' scores
+    width = max(len(space.searched) for space in spaces)
+    for index, space in enumerate(spaces):
+        for run, value in observations([run for run in runs if run.group == space.name], metric):
+            known.append((run, value))
+            # Families lie far apart in one model, so a family tried once is not taken at its word.
+            position = space.positions(run.operator)
+            points.append([FAR * index, *position, *[0] * (width - len(position))])
+    if not known:
+        return None
+    means = surrogate_means(np.array(points), np.array([value for _, value in known]))
+    ranked = (known[index][0] for index in np.argsort(means, kind="stable"))
+    return next((run.spec for run in ranked if run.state == "complete" and not run.operator.is_white), None)
+
+
+def surrogate_means(points: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A noisy Gaussian process's mean at its own points.
+
+    A handful of trials cannot pin its smoothness or noise, so this averages over both by their evidence.
+    """
+    centred = values - values.mean()
+    if not centred.any():
+        return values
+    distances = np.linalg.norm(points[:, None] - points, axis=-1)
+    means, evidences = [], []
+    for length in LENGTH_SCALES:
+        r = 5**0.5 * distances / length
+        eigenvalues, basis = np.linalg.eigh((1 + r + r**2 / 3) * np.exp(-r))  # Matérn 5/2
+        coordinates = basis.T @ centred
+        variances = SIGNAL_OVER_NOISE * eigenvalues.clip(min=0) + 1
+        means.append((coordinates * (1 - 1 / variances)) @ basis.T)
+        misfit = (coordinates**2 / variances).sum(1)  # the overall scale is integrated out
+        evidences.append(-(np.log(variances).sum(1) + len(values) * np.log(misfit)) / 2)
+    evidence = np.concatenate(evidences)
+    return values.mean() + np.average(
+        np.concatenate(means), axis=0, weights=np.exp(evidence - evidence.max())
     )

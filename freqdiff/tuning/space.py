@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,13 +12,14 @@ import numpy as np
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from freqdiff.data.bands import Band, kept_frequencies
 from freqdiff.errors import InputError, unknown
-from freqdiff.files import digest
+from freqdiff.files import SEARCH_SPACES, digest
+from freqdiff.noise.custom import CustomFamily
 from freqdiff.noise.families import FAMILIES
-from freqdiff.noise.forms import Family, Shipped, find_family
 from freqdiff.noise.operator import Operator, Size
-from freqdiff.noise.own import Weighting
-from freqdiff.report.findings import Edge
+from freqdiff.noise.serialization import BuiltinFamily, Family, find_family
+from freqdiff.report.result import Edge
 from freqdiff.schema import Section, read_yaml
 from freqdiff.user_code import names_a_file
 
@@ -141,7 +142,11 @@ class Space:
         for axis, step in itertools.product(range(count), range(17)):
             yield self.at([step / 16 if index == axis else 0.5 for index in range(count)])
 
-    def check_trainable(self, height: int, width: int, kept: Tensor | None = None) -> None:
+    def check_trainable(self, omitted: Sequence[Band] = ()) -> None:
+        """At the size that it was put `on`, if that is known."""
+        if not self.size:
+            return
+        (height, width), kept = self.size, kept_frequencies(omitted, *self.size)
         for operator in self.landmarks():
             try:
                 operator.trainable(height, width, kept)
@@ -156,7 +161,7 @@ class Space:
 
     def identity(self) -> dict[str, Any]:
         """What a search of it is known by. A function's weights count too, since it may import more."""
-        if not isinstance(self.kind, Weighting):
+        if not isinstance(self.kind, CustomFamily):
             return self.as_json()
         weights = digest([operator.table.fingerprint for operator in self.landmarks() if operator.table])[:12]
         return self.as_json() | {"function": f"{self.kind.code.fingerprint}-{weights}"}
@@ -196,14 +201,10 @@ def read_space(path: Path, family: str | None = None) -> Space:
     return space
 
 
-def shipped_space(family: str) -> Space:
+def builtin_space(family: str) -> Space:
     if family not in FAMILIES:
         raise unknown("family", family, [*FAMILIES, AUTO])
-    package = Path(__file__).parents[1]
-    in_wheel = package / "search_spaces"
-    return read_space(
-        (in_wheel if in_wheel.is_dir() else package.parent / "search_spaces") / f"{family}.yaml"
-    )
+    return read_space(SEARCH_SPACES / f"{family}.yaml")
 
 
 def find_spaces(family: str | None, file: str | Path | None) -> list[Space]:
@@ -213,14 +214,16 @@ def find_spaces(family: str | None, file: str | Path | None) -> list[Space]:
     if names_a_file(family):
         raise InputError(f"--family {family} needs a --space file that gives its parameters' ranges.")
     if family in (None, AUTO):
-        return [shipped_space(name) for name in FAMILIES if name != "white"]
-    return [shipped_space(name) for name in dict.fromkeys(map(str.strip, str(family).split(",")))]
+        return [builtin_space(name) for name in FAMILIES if name != "white"]
+    return [builtin_space(name) for name in dict.fromkeys(map(str.strip, str(family).split(",")))]
 
 
 def control_spaces() -> list[Space]:
     """White noise with one knob tuned: gains that need no shape."""
-    knobs = shipped_space("white").searched
-    return [Space(f"tuned {name}", Shipped("white"), {name: knob}, {}, {}) for name, knob in knobs.items()]
+    knobs = builtin_space("white").searched
+    return [
+        Space(f"tuned {name}", BuiltinFamily("white"), {name: knob}, {}, {}) for name, knob in knobs.items()
+    ]
 
 
 def _build(kind: Family, parameters: dict[str, Any]) -> Space:

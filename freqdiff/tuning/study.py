@@ -11,12 +11,9 @@ from freqdiff.noise.operator import Operator
 from freqdiff.settings.sections import Settings
 from freqdiff.tracking.ledger import Ledger, Proposal
 from freqdiff.training.objective import SCORE
-from freqdiff.training.randomness import derive_seed
-from freqdiff.training.run import Role, Run, saved_form
-from freqdiff.tuning.proposals import next_space, propose
-from freqdiff.tuning.selection import choose
+from freqdiff.training.records import Role, Run, derive_seed
+from freqdiff.tuning.proposals import choose, next_space, propose, suggest
 from freqdiff.tuning.space import Space, control_spaces
-from freqdiff.tuning.suggestions import suggest
 
 CANDIDATE, BASELINE = "candidate", "baseline"
 
@@ -102,9 +99,7 @@ class Study:
         role, number, group = proposal.role, proposal.number, proposal.group
         spaces = {space.name: space for space in [*self.spaces, *self._controls]}
         operator = White() if group == BASELINE else spaces[group].operator(proposal.values)
-        return Run(
-            proposal.name, role, group, number, str(operator), proposal.seed, saved=saved_form(operator)
-        )
+        return Run(proposal.name, role, group, number, operator, proposal.seed)
 
     def _lost(self, role: Role) -> list[Run]:
         """The runs whose files are gone, as they were first proposed."""

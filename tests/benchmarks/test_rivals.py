@@ -11,7 +11,7 @@ import torch
 from benchmarks.rivals import stock_recipe
 from benchmarks.stock.trial import Judge, PowerLawNoise
 from freqdiff import PowerLaw
-from freqdiff.metrics.features import FeatureNetwork
+from freqdiff.metrics.extractors import FeatureNetwork
 from freqdiff.metrics.scorer import Scorer
 from freqdiff.metrics.weights import find_weights
 from freqdiff.noise.grid import half_plane

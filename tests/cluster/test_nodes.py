@@ -14,7 +14,8 @@ SAVING = ["--set", "train.steps=300", "--set", "run.checkpoint_seconds=0"]
 OWN_MODULE = """import os, torch
 def make(judge):
     def objective(operator, seed):
-        images = judge.train_images[:16] if operator.parameters.get("alpha") else torch.randn(16, 1, 32, 32)
+        real = judge.train_images[torch.randperm(100)[:16]]
+        images = real if operator.parameters.get("alpha") else torch.randn(16, 1, 32, 32)
         return judge(images) | {"sees_the_module": os.path.exists(__file__)}
     return objective
 """
@@ -47,7 +48,7 @@ def test_a_trial_of_two_workers_on_a_lost_node_resumes_from_s3(nodes, shell):
     assert "cannot write to --storage" in refused.err.read_text()
 
     driver = nodes.search(*SHORT, *SAVING, "--workers", "2", "--storage", "s3://bucket/checkpoints")
-    driver.wait_for(lambda: list(bucket.rglob("trial-000.safetensors")))
+    driver.wait_for(lambda: list(bucket.rglob("trial-000/state.safetensors")))
     worker.end()
     nodes.worker("--num-cpus=1")
     assert [trial["state"] for trial in driver.result()["trials"]] == ["complete"] * 2

@@ -132,7 +132,8 @@ class TestWorkersFromZero:
         assert [trial["state"] for trial in json.loads(out)["trials"]] == ["complete"] * 2
         assert (head.home / "freqdiff-runs/mlflow.db").exists()
         assert (worker.home / "freqdiff/versions.txt").read_text() == "head\n"
-        assert not [*laptop.home.glob("freqdiff-runs"), *laptop.home.glob(".cache/freqdiff")]
+        assert not [*laptop.home.glob("freqdiff-runs/searches"), *laptop.home.glob(".cache/freqdiff")]
+        laptop.run("test", "-s", json.loads(out)["operator_file"])
         assert not [*head.disk.rglob("pwned"), *laptop.disk.rglob("pwned")]
 
     def test_the_ui_comes_through_a_tunnel_and_ends_with_it(self, laptop, head):

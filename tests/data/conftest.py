@@ -15,7 +15,7 @@ from PIL import Image
 
 from freqdiff.data.dataset import prepare
 from freqdiff.data.settings import DataSettings
-from freqdiff.data.sources import find_source
+from freqdiff.data.sources.resolve import find_source
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 REVISION = "0123456789abcdef0123456789abcdef01234567"

@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from freqdiff.data import building, dataset
+from freqdiff.data import dataset
 from freqdiff.data.dataset import load_images
 from freqdiff.data.settings import DataSettings
-from freqdiff.data.sources import find_source
+from freqdiff.data.sources.resolve import find_source
 from freqdiff.errors import FreqdiffError, InputError
 
 PREPARE_AND_LIST_HEAVY_IMPORTS = """
 import sys
 from freqdiff.data.dataset import prepare
 from freqdiff.data.settings import DataSettings
-from freqdiff.data.sources import find_source
+from freqdiff.data.sources.resolve import find_source
 print(prepare(find_source(sys.argv[1], DataSettings())).fingerprint)
 print(*{"torch", "ray", "mlflow", "optuna", "pyarrow", "huggingface_hub", "mlxtend"} & set(sys.modules))
 """
@@ -88,14 +88,14 @@ def test_a_damaged_cache_is_made_again(folder, prepared, private_cache, pattern)
 
 
 def test_an_interrupted_write_leaves_nothing(folder, prepared, private_cache, monkeypatch):
-    store = building.store_pixels
+    store = dataset.store_pixels
 
     def interrupted(images):
         yield next(images)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(
-        building, "store_pixels", lambda *given: store(*given[:3], interrupted(given[3]), given[4])
+        dataset, "store_pixels", lambda *given: store(*given[:3], interrupted(given[3]), given[4])
     )
     with pytest.raises(KeyboardInterrupt):
         prepared(folder)

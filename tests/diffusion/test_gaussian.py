@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from freqdiff import PowerLaw, White, load_images
+from freqdiff.data.bands import to_pixels
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.data.treatment import to_pixels
+from freqdiff.diffusion.diffusers_compat import PREDICTIONS
 from freqdiff.diffusion.process import CLEAN_SNR, DROWNED_SNR, Process
-from freqdiff.diffusion.recipes import PREDICTING
+from freqdiff.diffusion.recipes import DDPM, Spectral
 from freqdiff.diffusion.samplers import SAMPLERS
-from freqdiff.diffusion.spectral import Spectral
 from freqdiff.noise.families import FAMILIES
 from freqdiff.noise.grid import cycles_per_pixel
 from freqdiff.noise.schedule import Schedule
 from freqdiff.settings.presets import PRESETS, preset_settings
-from freqdiff.tuning.space import shipped_space
+from freqdiff.tuning.space import builtin_space
 from tests.support import every_family, shared_data
 
 SIZE = 6, 7
@@ -34,7 +34,7 @@ def gaussian():
     return Spectrum(torch.randn(3, *SIZE, generator=generator), axes, power.float())
 
 
-def waves(images, spectrum):
+def coefficients(images, spectrum):
     return torch.fft.fft2(torch.einsum("ck,nchw->nkhw", spectrum.axes, images - spectrum.mean), norm="ortho")
 
 
@@ -42,7 +42,9 @@ def wiener(spectrum, operator):
     def predict(x_t, t):
         sigma = float(SCHEDULE.sigma[t[0]])
         noise_power = (sigma * operator.weights(*SIZE, t=t[0]).float()) ** 2
-        noise = waves(x_t * (1 + sigma**2) ** 0.5, spectrum) * noise_power / (spectrum.power + noise_power)
+        noise = (
+            coefficients(x_t * (1 + sigma**2) ** 0.5, spectrum) * noise_power / (spectrum.power + noise_power)
+        )
         return torch.einsum("ck,nkhw->nchw", spectrum.axes, torch.fft.ifft2(noise, norm="ortho").real) / sigma
 
     return predict
@@ -81,7 +83,7 @@ def test_samples_have_the_closed_form_variance(gaussian, operator, sampler, reci
     white = torch.randn(6000, 3, *SIZE, generator=generator)
     images = process.on("cpu").reverse(predict, white, SCHEDULE.timesteps(5, WHOLE), sampler, generator)
     expected = closed_form(sampler, gaussian.power, operator, 5)
-    found = waves(images, gaussian) / expected.sqrt()
+    found = coefficients(images, gaussian) / expected.sqrt()
     assert ((found.abs() ** 2).mean(0) - 1).abs().max() < 0.07
     assert found.mean(0).abs().max() < 0.06
     assert (found[:, 0] * found[:, 1].conj()).mean(0).abs().max() < 0.06
@@ -104,7 +106,7 @@ def test_the_start_holds_what_is_left_of_the_images_at_t(gaussian):
     white = torch.randn(8000, 3, *SIZE, generator=torch.Generator().manual_seed(0))
     start = process.on("cpu").start(white, torch.tensor([999]))
     expected = gaussian.power + (sigma * process.operator.weights(*SIZE)) ** 2
-    assert ((waves(start, gaussian).abs() ** 2).mean(0) / expected - 1).abs().max() < 0.07
+    assert ((coefficients(start, gaussian).abs() ** 2).mean(0) / expected - 1).abs().max() < 0.07
 
 
 def test_the_noise_range_follows_the_data_and_the_operator(gaussian):
@@ -127,7 +129,7 @@ def test_training_reaches_the_closed_form_minimum_of_the_loss(gaussian, operator
 
     def predict(x_t, t):
         level = torch.bucketize(t, levels)
-        noise = gains[level] * waves(x_t * (1 + sigma[level] ** 2).sqrt(), data) / sigma[level]
+        noise = gains[level] * coefficients(x_t * (1 + sigma[level] ** 2).sqrt(), data) / sigma[level]
         return torch.einsum("ck,nkhw->nchw", data.axes, torch.fft.ifft2(noise, norm="ortho").real)
 
     def loss(count):
@@ -144,7 +146,7 @@ def test_training_reaches_the_closed_form_minimum_of_the_loss(gaussian, operator
     assert loss(3000).item() == pytest.approx(minimum.item(), rel=0.015)
 
 
-@pytest.mark.parametrize("recipe", PREDICTING.values(), ids=PREDICTING)
+@pytest.mark.parametrize("recipe", map(DDPM, PREDICTIONS), ids=PREDICTIONS)
 def test_training_as_sampled_forgives_only_what_the_clamp_removes(gaussian, recipe):
     process = Process(White(), gaussian, recipe=recipe, trains_as_sampled=True)
     visited, trained = process.timesteps(8), process.training_timesteps()
@@ -183,7 +185,7 @@ def real_power(request, digits):
 
 def shipped_corners(power):
     for family in FAMILIES:
-        space = shipped_space(family).on(tuple(power.shape[1:]), power)
+        space = builtin_space(family).on(tuple(power.shape[1:]), power)
         yield from map(space.at, product((0, 1), repeat=len(space.searched)))
 
 

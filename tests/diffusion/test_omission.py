@@ -2,11 +2,9 @@ import pytest
 import torch
 
 from freqdiff import BandPass, InputError, TwoBand, White, load_images
-from freqdiff.data.bands import Band, BandSettings
+from freqdiff.data.bands import Band, BandSettings, kept_frequencies, refill, to_signal
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.data.treatment import kept_frequencies, to_signal
 from freqdiff.diffusion.process import Process
-from freqdiff.diffusion.refill import refill
 from freqdiff.diffusion.samplers import SAMPLERS
 from freqdiff.experiments.paper import BANDS
 from freqdiff.noise.grid import filtered, half_plane

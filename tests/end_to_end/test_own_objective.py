@@ -19,7 +19,7 @@ SMALLER = {
 
 
 def test_the_manuals_own_loop_is_searched_and_confirmed(shell):
-    script = "import json\n" + example("own-loop.md", "python", 1)
+    script = "import json\n" + example("how-to/own-loop.md", "python", 1)
     for written, smaller in SMALLER.items():
         assert written in script
         script = script.replace(written, smaller)

@@ -6,14 +6,13 @@ import pytest
 from scipy import stats
 
 from freqdiff.experiments import paper
-from freqdiff.experiments.design import Results
 from freqdiff.experiments.selective import Table2
-from freqdiff.experiments.sweep import Figure3, Table1
-from freqdiff.metrics.statistics import holm, welch_p_value
-from freqdiff.noise.forms import parse_operator
-from freqdiff.report.sheet import Estimate, records
+from freqdiff.experiments.sweep import Figure3, Table1, holm, welch_p_value
+from freqdiff.metrics.significance import Scores
+from freqdiff.noise.serialization import parse_operator
+from freqdiff.report.tables import records
 from freqdiff.training.protocol import Protocol
-from freqdiff.training.run import Run
+from freqdiff.training.records import Run
 from tests.support import tiny_settings
 
 SEED_FACTORS = 0.99, 1.0, 1.01
@@ -24,37 +23,24 @@ def protocol(digits):
     return Protocol(digits, tiny_settings(), "cpu")
 
 
-def outcome(experiment, protocol, fid_of, monkeypatch):
+def outcome(experiment, protocol, fid_of):
     """`fid_of(arm, prefix)` is the mean FID, or None for a run that diverged."""
-    monkeypatch.setattr(Results, "grid", lambda *_: None)
     runs = []
     for arm in experiment.arms(protocol):
         for factor in SEED_FACTORS:
-            fids = {prefix: fid_of(arm, prefix) for prefix in ["", *arm.more_ways]}
+            fids = {prefix: fid_of(arm, prefix) for prefix in ["", *arm.extra_evals]}
             curves = {
                 p + name: [(1, factor * (fid or 0))] for p, fid in fids.items() for name in ("fid", "kid")
             }
-            runs.append(
-                Run(
-                    "",
-                    "confirm",
-                    arm.group,
-                    0,
-                    arm.spec,
-                    0,
-                    "complete" if fids[""] else "diverged",
-                    curves=curves,
-                )
-            )
-    return experiment.outcome(Results(protocol, runs, {}))
+            state, operator = "complete" if fids[""] else "diverged", parse_operator(arm.spec)
+            runs.append(Run("", "confirm", arm.group, 0, operator, 0, state, curves=curves))
+    return experiment.outcome(protocol, runs, {"": None})
 
 
-def test_table_1_allows_for_its_eight_comparisons(protocol, monkeypatch):
+def test_table_1_allows_for_its_eight_comparisons(protocol):
     # 0.4's lead has p = 0.02 by itself.
     fids = {0.1: None, 0.2: 20, 0.4: 10 * math.exp(-0.03), 0.7: 8}
-    found = outcome(
-        Table1(), protocol, lambda arm, _: fids.get(parse_operator(arm.spec).gamma_l, 10), monkeypatch
-    )
+    found = outcome(Table1(), protocol, lambda arm, _: fids.get(parse_operator(arm.spec).gamma_l, 10))
     rows = {row["gamma_l"]: row for row in records(found.sheets)}
     verdicts = [rows[gamma]["fid_verdict"] for gamma in (0.1, 0.2, 0.4, 0.5, 0.7)]
     assert verdicts == ["diverged", "worse", "not significant", "baseline", "better"]
@@ -63,8 +49,8 @@ def test_table_1_allows_for_its_eight_comparisons(protocol, monkeypatch):
     assert "better than γl = 0.5: 0.7. Significantly worse: 0.2." in " ".join(found.notes)
 
 
-def test_a_sweep_states_its_trend(protocol, monkeypatch):
-    found = outcome(Table1(), protocol, lambda arm, _: 1 / parse_operator(arm.spec).gamma_l, monkeypatch)
+def test_a_sweep_states_its_trend(protocol):
+    found = outcome(Table1(), protocol, lambda arm, _: 1 / parse_operator(arm.spec).gamma_l)
     assert "The rank correlation of FID with γl is -0.99, over 27 runs." in found.notes
 
 
@@ -74,12 +60,12 @@ def test_unscaled_noise_is_eq_12_as_written(protocol):
         assert (w[0, 1], w[16, 16]) == pytest.approx((gamma, 1 - gamma), rel=1e-5)
 
 
-def test_figure_3_keeps_its_two_references_apart(protocol, monkeypatch):
-    row = records(outcome(Figure3(), protocol, lambda _, prefix: 3 if prefix else 50, monkeypatch).sheets)[0]
+def test_figure_3_keeps_its_two_references_apart(protocol):
+    row = records(outcome(Figure3(), protocol, lambda _, prefix: 3 if prefix else 50).sheets)[0]
     assert (row["fid_to_corrupted"], row["fid_to_clean"]) == pytest.approx((3, 50))
 
 
-def test_table_2_measures_the_excess_and_reports_a_control_that_wins(protocol, monkeypatch):
+def test_table_2_measures_the_excess_and_reports_a_control_that_wins(protocol):
     def fid_of(arm, prefix):
         return (
             10
@@ -87,7 +73,7 @@ def test_table_2_measures_the_excess_and_reports_a_control_that_wins(protocol, m
             else {"control_": 12, "unrefilled_": 40}.get(prefix, 20 if arm.band.omit else 50)
         )
 
-    found = outcome(Table2(), protocol, fid_of, monkeypatch)
+    found = outcome(Table2(), protocol, fid_of)
     rows = records(found.sheets)
     assert [row["band"] for row in rows[::7]] == ["[0.1, 0.2)", "[0.8, 0.9)"]
     removed = [rows[0][f"{method}_excess_removed_percent"] for method in ("omit", "omit_refill", "control")]
@@ -97,15 +83,15 @@ def test_table_2_measures_the_excess_and_reports_a_control_that_wins(protocol, m
     assert "below that of omit + refill in 8 of 8 bands" in found.notes[-1]
 
 
-def test_no_share_is_given_of_an_excess_that_is_only_noise(protocol, monkeypatch):
-    found = outcome(Table2(["0.5:0.6"]), protocol, lambda arm, _: 10.05 if arm.group else 10, monkeypatch)
+def test_no_share_is_given_of_an_excess_that_is_only_noise(protocol):
+    found = outcome(Table2(["0.5:0.6"]), protocol, lambda arm, _: 10.05 if arm.group else 10)
     assert records(found.sheets)[0]["control_excess_removed_percent"] is None
 
 
 def test_the_tests_are_scipys_and_holms():
     a, b = [1.0, 1.3, 0.9], [2.0, 1.1, 2.9, 2.2]
-    sides = [Estimate.of(a), Estimate.of(b)]
-    p = welch_p_value(*zip(*((side.mean, side.error, side.seeds) for side in sides), strict=True))
+    sides = [Scores.of(a), Scores.of(b)]
+    p = welch_p_value(*sides)
     assert p == pytest.approx(stats.ttest_ind(a, b, equal_var=False).pvalue)
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
 

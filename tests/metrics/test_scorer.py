@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from freqdiff.errors import Diverged, InputError
-from freqdiff.metrics import features
-from freqdiff.metrics.features import FeatureNetwork
+from freqdiff.metrics import extractors
+from freqdiff.metrics.extractors import FeatureNetwork
 from freqdiff.metrics.scorer import Scorer
 
 pytestmark = pytest.mark.filterwarnings("error:The given NumPy array is not writable")
@@ -67,15 +67,15 @@ def test_every_metric_prefers_real_photos_to_noisy_ones(extractor, size, photos,
 
 def test_a_worker_builds_one_network_and_leaves_the_global_rng_alone(scorer, samples, monkeypatch):
     expected = scorer.score(samples)
-    monkeypatch.setattr(features, "_built", {})
+    monkeypatch.setattr(extractors, "_built", {})
     rng = torch.get_rng_state()
 
     arrived = through_the_object_store(scorer)
     assert not arrived.reference_features.flags.writeable
     assert arrived.score(torch.from_numpy(samples)) == expected
-    (network,) = features._built.values()
+    (network,) = extractors._built.values()
     assert through_the_object_store(scorer).score(samples) == expected
-    assert list(features._built.values()) == [network]
+    assert list(extractors._built.values()) == [network]
     assert torch.equal(torch.get_rng_state(), rng)
 
 
@@ -99,7 +99,7 @@ import sys, pathlib, numpy
 import freqdiff.metrics.weights
 assert "torch" not in sys.modules
 from freqdiff.metrics.scorer import Scorer
-from freqdiff.metrics.features import FeatureNetwork
+from freqdiff.metrics.extractors import FeatureNetwork
 images = numpy.zeros({reference.shape}, "uint8")
 Scorer.build(FeatureNetwork.read("inception", 75, pathlib.Path({str(inception_weights)!r})), images, "noise")
 print(sorted(sys.modules.keys() & {{"torchvision", "timm", "torchmetrics"}}))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from freqdiff.metrics.spectrum import radial_spectrum, spectrum_error
+from freqdiff.metrics.scorer import radial_spectrum, spectrum_error
 
 CPU = torch.device("cpu")
 

@@ -86,11 +86,11 @@ for _ in range(2):
     [(404, b""), (200, PUBLISHED[:1000]), (200, PUBLISHED.upper())],
     ids=["absent", "cut short", "another file"],
 )
-def test_a_failed_download_names_the_remedy_and_leaves_nothing(status, body, host, cache):
+def test_a_failed_download_names_the_remedy_and_leaves_no_weights(status, body, host, cache):
     host.status, host.body = status, body
     with pytest.raises(FreqdiffError, match=r"^cannot download.*freqdiff fetch --to DIR.*--data-dir DIR`.$"):
         find_weights("inception-fid", None)
-    assert list(cache.glob("weights/*")) == []
+    assert list(cache.glob("weights/[!.]*")) == []
 
 
 def test_fetched_weights_serve_a_machine_without_a_network(host, tmp_path, monkeypatch):

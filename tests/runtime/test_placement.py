@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freqdiff import FreqdiffError, InputError
-from freqdiff.runtime import waiting
+from freqdiff.runtime import searcher
 from freqdiff.runtime.cluster import Node, cluster_address
 from freqdiff.runtime.placement import Placement
 from freqdiff.settings.sections import RunSettings
@@ -59,7 +59,7 @@ def test_only_a_real_head_or_ray_address_means_a_cluster(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def vigil_over(monkeypatch):
+def watchdog_over(monkeypatch):
     """Feeds a vigil the statuses of a cluster with no worker, as Ray's own formatter writes them."""
     from ray.autoscaler._private import node_provider_availability_tracker as availability
     from ray.autoscaler._private.autoscaler import AutoscalerSummary
@@ -78,27 +78,29 @@ def vigil_over(monkeypatch):
         )
         return format_info_string(LoadMetricsSummary({}, [], [], [], []), summary, verbose=True)
 
-    def vigil_over(*moments, wait_minutes=30):
-        monkeypatch.setattr(waiting, "SECONDS_BETWEEN_CHECKS", 0)
-        monkeypatch.setattr(waiting, "live_resources", lambda: [{"CPU": 8}])
-        vigil = waiting.Vigil(Placement([Node(4, 1)], RunSettings(wait_minutes=wait_minutes), "auto"))
+    def watchdog_over(*moments, wait_minutes=30):
+        monkeypatch.setattr(searcher, "SECONDS_BETWEEN_CHECKS", 0)
+        monkeypatch.setattr(searcher, "live_resources", lambda: [{"CPU": 8}])
+        watchdog = searcher.AutoscalerWatchdog(
+            Placement([Node(4, 1)], RunSettings(wait_minutes=wait_minutes), "auto")
+        )
         for moment in moments:
-            monkeypatch.setattr(waiting, "autoscaler_status", lambda moment=moment: status(*moment))
-            vigil.check()
-        return vigil
+            monkeypatch.setattr(searcher, "autoscaler_status", lambda moment=moment: status(*moment))
+            watchdog.check()
+        return watchdog
 
-    return vigil_over
+    return watchdog_over
 
 
-def test_a_quota_that_refuses_every_worker_is_an_error(vigil_over):
+def test_a_quota_that_refuses_every_worker_is_an_error(watchdog_over):
     with pytest.raises(FreqdiffError, match=r"refuses to start a worker.*VcpuLimitExceeded"):
-        vigil_over((1, "VcpuLimitExceeded", 0), (2, "VcpuLimitExceeded", 0))
+        watchdog_over((1, "VcpuLimitExceeded", 0), (2, "VcpuLimitExceeded", 0))
     with pytest.raises(FreqdiffError, match="refuses to start a worker"):
-        vigil_over(*[(second, "LaunchFailed", 0) for second in range(11)])
+        watchdog_over(*[(second, "LaunchFailed", 0) for second in range(11)])
     with pytest.raises(FreqdiffError, match="no worker came"):
-        vigil_over((1, "Other", 1), (1, "Other", 1), wait_minutes=1e-12)
+        watchdog_over((1, "Other", 1), (1, "Other", 1), wait_minutes=1e-12)
 
 
-def test_an_old_refusal_or_one_worker_on_its_way_is_worth_waiting_for(vigil_over):
-    assert vigil_over(*[(1, "VcpuLimitExceeded", 0)] * 20).waiting_since
-    assert vigil_over(*[(second, "VcpuLimitExceeded", 1) for second in range(20)]).waiting_since
+def test_an_old_refusal_or_one_worker_on_its_way_is_worth_waiting_for(watchdog_over):
+    assert watchdog_over(*[(1, "VcpuLimitExceeded", 0)] * 20).waiting_since
+    assert watchdog_over(*[(second, "VcpuLimitExceeded", 1) for second in range(20)]).waiting_since

@@ -4,11 +4,12 @@ import pytest
 import ray
 
 from freqdiff import FreqdiffError, InputError
+from freqdiff.noise.serialization import parse_operator
 from freqdiff.runtime.cluster import Node
 from freqdiff.runtime.placement import Placement
 from freqdiff.runtime.pool import Pool
 from freqdiff.settings.sections import RunSettings
-from freqdiff.training.run import Run
+from freqdiff.training.records import Run
 from tests.stand_ins import Faulty
 
 
@@ -23,7 +24,7 @@ def pool(tmp_path_factory):
 def perform(pool, tmp_path):
     def perform(*faults, slots=1, spec="white"):
         pool.placement, seen = Placement([Node(slots, gpus=1)], RunSettings(trials_per_gpu=slots)), {}
-        runs = (Run(f"run-{n}", "trial", fault, n, spec, n) for n, fault in enumerate(faults))
+        runs = (Run(f"run-{n}", "trial", fault, n, parse_operator(spec), n) for n, fault in enumerate(faults))
         pool.run(Faulty(tmp_path / "log"), runs, lambda report: seen.update({report.run.name: report.run}))
         return list(seen.values()), [line.split() for line in (tmp_path / "log").read_text().splitlines()]
 

@@ -2,7 +2,9 @@ import re
 
 import pytest
 
+from freqdiff.schema import parse_yaml
 from freqdiff.settings.presets import (
+    PRESETS,
     flatten,
     override,
     parse_assignments,
@@ -45,6 +47,9 @@ def test_how_much_and_where_are_no_part_of_a_score(change):
     assert typed(change).scored() == typed().scored() != typed("train.batch=3").scored()
 
 
-def test_every_setting_is_in_the_manual():
-    documented = set(re.findall(r"`([a-z_.]+)`", (ROOT / "docs" / "settings.md").read_text()))
-    assert set(flatten(typed().model_dump())) <= documented
+def test_the_reference_has_every_setting_with_its_value_under_each_preset():
+    page = (ROOT / "docs/reference/settings.md").read_text()
+    rows = re.findall(r"^\| `([a-z_.]+)` \| `(.*?)` \| `(.*?)` \| `(.*?)` \|", page, re.M)
+    for column, preset in enumerate(PRESETS, 1):
+        documented = sorted((row[0], parse_yaml(row[column], row[0])) for row in rows)
+        assert documented == sorted(flatten(preset_settings(preset).model_dump(mode="json")).items())

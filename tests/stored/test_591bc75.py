@@ -38,7 +38,7 @@ def test_the_home_opens_whole(artifacts):
         shutil.rmtree("home/artifacts")
     for kind, result in json.loads(Path("results.json").read_text()).items():
         ledger = Ledger.read(Path("home/searches", result["name"]))
-        scores = [run.score(result["duels"][0]["metric"]) for run in ledger.of_role("trial")]
+        scores = [run.final(result["duels"][0]["metric"]) for run in ledger.of_role("trial")]
         assert scores == [trial["score"] for trial in result["trials"]]
         export_search(Store.of("home"), result["name"], Path(kind))
         assert len(Store.of(kind).connect().search_runs(["1"])) == 1 + len(ledger.runs)

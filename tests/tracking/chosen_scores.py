@@ -1,7 +1,7 @@
 """Scores that the test chooses, in place of training."""
 
 from freqdiff.noise.families import FAMILIES
-from freqdiff.training.run import Report
+from freqdiff.training.records import Report
 from tests import support
 from tests.stand_ins import scored
 

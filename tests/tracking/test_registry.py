@@ -15,11 +15,11 @@ import freqdiff
 from freqdiff import InputError, White, cli
 from freqdiff.runtime.pool import Pool
 from freqdiff.tracking.export import export_search
-from freqdiff.tracking.recorder import Recorder
+from freqdiff.tracking.mirror import Recorder
+from freqdiff.tracking.publish import Registration
 from freqdiff.tracking.registry import BestIsWhite
 from freqdiff.tracking.store import Store
 from freqdiff.tracking.ui import free_port
-from freqdiff.tuning.confirmation import Confirmation
 from tests.servers import mlflow_server, wait_until
 from tests.tracking.chosen_scores import FID, TINY
 
@@ -42,7 +42,7 @@ def test_best_moves_only_by_beating_the_holder(search, home, trained):
     assert (first.verdict, holders(first)) == ("better", [first.operator] * 2)
 
     second = search("exp_decay")
-    assert [duel.verdict for duel in second.duels] == ["better", "worse"]
+    assert [comparison.verdict for comparison in second.duels] == ["better", "worse"]
     assert holders(second) == [second.operator, second.candidate]
     assert second.operator == first.candidate
     assert f"Train with {first.candidate}: it was confirmed earlier" in second.report.read_text()
@@ -98,7 +98,9 @@ def test_a_verdict_reached_while_the_registry_was_away_is_judged_again(search, m
         unregistered = search("power_law")
     assert (unregistered.best, unregistered.operator) == (None, unregistered.candidate)
     search("band_pass", seed=1)
-    monkeypatch.setattr("freqdiff.tuning.search.Confirmation", lambda *given, enter: Confirmation(*given))
+    monkeypatch.setattr(
+        Registration, "number", lambda registration, look: setattr(registration, "look", look)
+    )
     again = search("power_law")  # the registry comes back only once the seeds have been judged
     assert (again.duels[0].errors.false_win, again.best) == (pytest.approx(0.025 / 6), again.candidate)
 
@@ -121,7 +123,7 @@ def test_controls_are_tuned_and_met_only_after_a_win(search, trained):
     assert len(search("band_pass", confirm__control_trials=2).duels) == 1
     assert "control" not in {run.role for run in trained}
     result = search("power_law", confirm__control_trials=2)
-    assert [(duel.rival_title, duel.verdict) for duel in result.duels] == [
+    assert [(comparison.rival_title, comparison.verdict) for comparison in result.duels] == [
         ("white noise", "better"),
         ("tuned dc_gain", "better"),
         ("tuned gain", "better"),
@@ -149,11 +151,15 @@ def test_changed_settings_or_images_never_mix_into_an_old_search(search, digits,
 def test_compare_shares_the_error_rate_and_leaves_the_registry_alone(home, trained):
     operators = ["power_law:alpha=-1", "white", freqdiff.BandPass(0, 0.5, floor=0.05)]
     result = freqdiff.compare("mnist-5k", operators, seeds=3, home=home, settings=TINY)
-    assert [(duel.verdict, duel.rival.spec, duel.errors.false_win) for duel in result.duels] == [
+    assert [
+        (comparison.verdict, comparison.rival.operator, comparison.errors.false_win)
+        for comparison in result.duels
+    ] == [
         ("worse", "white", 0.0125),
         ("better", "white", 0.0125),
     ]
     assert {run.split for run in trained} == {"test"}
+    assert not hasattr(result, "operator")  # which would have to call one of several the winner
     assert not Store.of(home).connect().search_registered_models()
 
 
@@ -169,7 +175,7 @@ def test_a_deleted_record_is_rebuilt_from_the_ledger(search, home, trained, empt
 def test_an_export_can_be_moved_and_repeated(search, home, trained, tmp_path_factory, monkeypatch):
     holder, result = search("two_band"), search("power_law", search__trials=4)
     elsewhere = tmp_path_factory.mktemp("elsewhere")
-    assert export_search(Store.of(home), None, elsewhere / "first") == result.findings.name
+    assert export_search(Store.of(home), None, elsewhere / "first") == result.name
     moved = (elsewhere / "first").rename(elsewhere / "moved here")
     shutil.rmtree(home)
     monkeypatch.chdir(moved)

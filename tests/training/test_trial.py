@@ -6,18 +6,17 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from freqdiff import PowerLaw, TimeVarying, White
+from freqdiff.commands.prepared import Prepared
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.training.building import new_process
-from freqdiff.training.checkpoints import Checkpoints
+from freqdiff.training.model import new_process
 from freqdiff.training.muon import orthogonalise
 from freqdiff.training.protocol import Protocol
-from freqdiff.training.run import Run
-from freqdiff.training.trainer import Trainer, ask
-from freqdiff.training.trial import Trial
-from freqdiff.tuning.prepared import Prepared
+from freqdiff.training.records import Run
+from freqdiff.training.trainer import Trainer, call_network
+from freqdiff.training.trial import Checkpoints, Trial
 from tests.support import tiny_settings
 
-RUN = Run("trial-001", "trial", "power_law", 1, "power_law:alpha=-0.5", seed=7)
+RUN = Run("trial-001", "trial", "power_law", 1, PowerLaw(-0.5), seed=7)
 CPU = torch.device("cpu")
 
 
@@ -25,7 +24,9 @@ CPU = torch.device("cpu")
 def task(digits, inception_weights, tmp_path):
     def task(**changes):
         protocol = Protocol(digits, tiny_settings(**changes), "cpu")
-        return Prepared(protocol, inception_weights).task("validation", Checkpoints(str(tmp_path)), threads=1)
+        return Prepared(protocol, lambda: inception_weights).task(
+            "validation", Checkpoints(str(tmp_path)), threads=1
+        )
 
     return task
 
@@ -63,35 +64,35 @@ def test_a_trial_reports_curves_and_depends_on_its_seed(task):
     *_, other = task().trial(replace(RUN, seed=8))
     assert {report.run.state for report in earlier} == {"running"}
     assert [step for step, _ in last.run.curves["fid"]] == [6, 12]
-    assert 0 < last.run.score("worst_final_snr") < 1
-    assert last.run.score("fid") != other.run.score("fid")
+    assert 0 < last.run.final("worst_final_snr") < 1
+    assert last.run.final("fid") != other.run.final("fid")
 
 
 def test_divergence_is_an_ending_and_not_an_error(task):
-    *_, last = task().trial(replace(RUN, spec="white:gain=1e30"))
-    assert (last.run.state, last.run.score("fid")) == ("diverged", None)
+    *_, last = task().trial(replace(RUN, operator=White(gain=1e30)))
+    assert (last.run.state, last.run.final("fid")) == ("diverged", None)
     assert "not finite" in last.run.error
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 def test_training_learns_and_the_average_follows(trainer, optimizer):
-    learner = trainer(
+    wrapped = trainer(
         White(), train__steps=80, train__batch=8, train__optimizer=optimizer, train__as_sampled=False
     )
-    losses = [float(learner.step()) for _ in range(80)]
+    losses = [float(wrapped.step()) for _ in range(80)]
     assert losses[0] == pytest.approx(1, abs=0.1)
     assert sum(losses[-10:]) / 10 < 0.35
-    pairs = list(zip(learner.weights, learner.averaged_weights, strict=True))
+    pairs = list(zip(wrapped.weights, wrapped.ema_weights, strict=True))
     assert 0 < max(float((weight.detach() - averaged).abs().max()) for weight, averaged in pairs) < 0.05
 
 
 def test_all_operators_share_one_graph(trainer):
     counter = CompileCounter()
-    compiled = torch.compile(ask, backend=counter, fullgraph=True, dynamic=False)
+    compiled = torch.compile(call_network, backend=counter, fullgraph=True, dynamic=False)
     for operator in White(), PowerLaw(-1), TimeVarying(-1, 0.5):
-        learner, plain = trainer(operator), trainer(operator)
-        learner.learner.call = compiled
-        assert [float(learner.step()) for _ in range(2)] == [float(plain.step()) for _ in range(2)]
+        wrapped, plain = trainer(operator), trainer(operator)
+        wrapped.wrapped.call = compiled
+        assert [float(wrapped.step()) for _ in range(2)] == [float(plain.step()) for _ in range(2)]
     assert counter.frame_count == 1
 
 
@@ -101,15 +102,15 @@ def test_all_operators_share_one_graph(trainer):
 def test_a_step_reads_nothing_back_from_the_device(trainer, changes):
     seen = set()
 
-    class Watch(TorchDispatchMode):
+    class PhaseProgress(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             seen.add(function.overloadpacket.__name__)
             return function(*args, **(kwargs or {}))
 
-    learner = trainer(TimeVarying(-1, 0), train__optimizer="adam", **changes)
-    learner.step()
-    with Watch():
-        learner.step()
+    wrapped = trainer(TimeVarying(-1, 0), train__optimizer="adam", **changes)
+    wrapped.step()
+    with PhaseProgress():
+        wrapped.step()
     assert {"_fused_adam_", "_foreach_lerp_"} <= seen
     assert not seen & {"_local_scalar_dense", "nonzero", "is_nonzero", "equal"}
 
@@ -127,10 +128,10 @@ def test_the_compiled_gpu_step_follows_the_eager_one_without_a_sync(trainer):
 
 
 def test_an_epoch_shows_each_image_once_and_the_next_has_another_order(trainer, digits):
-    learner, count = trainer(White(), train__batch=len(digits.train) // 4), len(digits.train)
+    wrapped, count = trainer(White(), train__batch=len(digits.train) // 4), len(digits.train)
     shown = []
-    for learner.steps_done in range(8):
-        shown += learner._choose_images().tolist()
+    for wrapped.steps_done in range(8):
+        shown += wrapped._choose_images().tolist()
     assert sorted(shown[:count]) == sorted(shown[count:]) == list(range(count))
     assert shown[:count] != shown[count:]
 

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from freqdiff import InputError, TwoBand
 from freqdiff.noise.families import FAMILIES
 from freqdiff.noise.grid import cycles_per_pixel
-from freqdiff.tuning.space import read_space, shipped_space
+from freqdiff.tuning.space import builtin_space, read_space
 
-SHIPPED = {family: shipped_space(family) for family in FAMILIES}
+SHIPPED = {family: builtin_space(family) for family in FAMILIES}
 
 
 def on_a_photograph(space, height, width):

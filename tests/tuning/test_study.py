@@ -8,12 +8,11 @@ import pytest
 
 from freqdiff import FreqdiffError, PowerLaw
 from freqdiff.noise.families import FAMILIES
-from freqdiff.noise.forms import Shipped
-from freqdiff.report.findings import Edge
+from freqdiff.noise.serialization import BuiltinFamily
+from freqdiff.report.result import Edge
 from freqdiff.tracking.ledger import Ledger
-from freqdiff.training.run import Report
-from freqdiff.tuning.proposals import MOST_RUNS_MODELLED, observations
-from freqdiff.tuning.selection import surrogate_means
+from freqdiff.training.records import Report
+from freqdiff.tuning.proposals import MOST_RUNS_MODELLED, observations, surrogate_means
 from freqdiff.tuning.space import Choice, Range, Space, find_spaces
 from freqdiff.tuning.study import Study
 from tests.support import tiny_settings
@@ -41,7 +40,7 @@ def test_white_is_first_and_optuna_closes_in(explored):
     study = explored(find_spaces("power_law", None), bowl, 12)
     trials = study.ledger.of_role("trial")
     assert [run.spec for run in trials].index("white") == 0
-    assert next(run for run in trials if run.spec == study.candidate()).score("fid") < 1.02
+    assert next(run for run in trials if run.spec == study.candidate()).fid < 1.02
 
 
 @pytest.mark.parametrize("bad", ["diverged", "failed"])
@@ -82,7 +81,7 @@ def test_controls_tune_one_knob_each(explored):
 
 
 def test_choices_repeat_on_new_seeds_once_all_are_tried(explored):
-    space = Space("power_law", Shipped("power_law"), {"alpha": Choice(choices=[-1, -0.5])}, {}, {})
+    space = Space("power_law", BuiltinFamily("power_law"), {"alpha": Choice(choices=[-1, -0.5])}, {}, {})
     study = explored([space], bowl, 7)
     assert len({(run.spec, run.seed) for run in study.ledger.of_role("trial")}) == 7
     assert study.candidate() == "power_law:alpha=-0.5"
@@ -106,13 +105,13 @@ def test_the_surrogate_picks_better_than_the_lowest_score():
 
 def test_a_long_search_models_a_bounded_number_of_trials(explored):
     run = explored(find_spaces("power_law", None), bowl, 2).ledger.runs["trial-001"]
-    runs = [replace(run, number=n, spec=str(n), curves={"fid": [(1, 1 + n)]}) for n in range(500)]
+    runs = [replace(run, number=n, alias=str(n), curves={"fid": [(1, 1 + n)]}) for n in range(500)]
     numbers = [run.number for run, _ in observations(runs, "fid")]
     assert (len(numbers), numbers[0], numbers[-1]) == (MOST_RUNS_MODELLED, 0, 499)
 
 
 def test_white_under_another_name_is_no_candidate(explored):
-    space = Space("power_law", Shipped("power_law"), {"alpha": Choice(choices=[0, 0.5])}, {}, {})
+    space = Space("power_law", BuiltinFamily("power_law"), {"alpha": Choice(choices=[0, 0.5])}, {}, {})
     study = explored([space], lambda p: 10 + p.get("alpha", 0), 4)
     assert "power_law:alpha=0" in [run.spec for run in study.ledger.runs.values()]
     assert study.candidate() == "power_law:alpha=0.5"
@@ -126,7 +125,9 @@ def test_an_optimum_in_a_corner_is_not_tried_twice(explored):
 
 
 def test_only_a_bound_that_can_be_widened_is_an_edge():
-    space = Space("power_law", Shipped("power_law"), {"floor": Range(low=0, high=0.5)}, {"alpha": -1}, {})
+    space = Space(
+        "power_law", BuiltinFamily("power_law"), {"floor": Range(low=0, high=0.5)}, {"alpha": -1}, {}
+    )
     edges = [space.edges(PowerLaw(-1, floor=floor)) for floor in (0, 0.25, 0.49)]
     assert edges == [[], [], [Edge("floor", "high", 0.5)]]
 

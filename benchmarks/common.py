@@ -1,0 +1,23 @@
+"""What several benchmarks share."""
+
+import csv
+from contextlib import contextmanager
+
+from freqdiff.commands.request import Request
+
+
+def quick_request(dataset, settings):
+    """Under `quick`, on this machine's CPU."""
+    options = {"preset": "quick", "settings": {**settings, "run.device": "cpu"}, "local": True}
+    return Request.check(dataset, options)
+
+
+@contextmanager
+def resumed_csv(path, columns, key_columns):
+    """Yield a function that appends a row, and the keys of the rows that the file has already."""
+    with path.open("a+", newline="", buffering=1) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        if not file.tell():
+            writer.writerow(columns)
+        file.seek(0)
+        yield writer.writerow, {tuple(row[:key_columns]) for row in csv.reader(file)}

@@ -1,0 +1,89 @@
+"""A comparison: the confirmation alone, on any operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from freqdiff.commands.job import Job, Plan, confirmation_plan, launcher_of, plan
+from freqdiff.commands.prepared import Prepared
+from freqdiff.commands.request import Request
+from freqdiff.commands.session import Session
+from freqdiff.errors import InputError
+from freqdiff.noise.families import White
+from freqdiff.noise.operator import Operator, Size
+from freqdiff.noise.serialization import operator_text
+from freqdiff.report.page import repeat_files
+from freqdiff.report.result import WHITE_TITLE, Result
+from freqdiff.settings.options import Location, Options
+from freqdiff.settings.presets import override
+from freqdiff.settings.sections import Settings
+from freqdiff.tracking.registry import AnyOperator
+from freqdiff.training.records import WHITE, spec_among
+from freqdiff.tuning.confirmation import Confirmation
+
+UNKNOWN_SIZE = 0, 0  # no operator was searched at it, so each shows its size and carry
+
+
+class Compare(Job):
+    """The baseline is white noise if that is among the operators or only one is given, else the first."""
+
+    def __init__(
+        self, dataset: Location, operators: Sequence[AnyOperator], seeds: int | None, options: Options
+    ) -> None:
+        self.request = request = Request.check(
+            dataset, options, {"confirm.seeds": seeds}, operators=operators
+        )
+        self._sides(request.operators, UNKNOWN_SIZE)
+        if request.settings.confirm.skipped:
+            raise InputError("a comparison needs --seeds 2 or more.")
+
+    def run(self) -> Result:
+        prepared, settings = self.check_and_prepare(), self.request.settings
+        challengers, baseline, named = self.sides
+        with Session.open(self.request, prepared, self.ledger) as session:
+            metric, slots = prepared.protocol.metric, session.pool.placement.slots
+            confirmation = Confirmation(session.ledger, challengers, named, settings.confirm, metric, slots)
+            for look in confirmation.looks(baseline):
+                session.confirm(confirmation.rounds(baseline))
+                settings = override(self.request.settings, look.as_settings())
+            comparisons = confirmation.comparisons(WHITE_TITLE if baseline == WHITE else baseline, baseline)
+            result = session.result(comparisons, [*challengers, baseline], ["test"])
+            session.report(result, self._repeat_files(settings))
+        return result
+
+    def plan(self) -> Plan:
+        challengers, baseline, _ = self._sides(self.request.operators, UNKNOWN_SIZE)
+        compare = confirmation_plan(self.request, f"{', '.join(challengers)} against {baseline}")
+        return plan(self.request, launcher_of(self.request), compare=compare)
+
+    def prepare(self) -> Prepared:
+        protocol = (prepared := self.request.prepare()).protocol
+        self.sides = self._sides(list(map(protocol.fitted, self.request.operators)), protocol.size)
+        challengers, baseline, named = self.sides
+        question: dict[str, Any] = {"challengers": challengers, "baseline": baseline}
+        if tables := sorted(operator.table.fingerprint for operator in named.values() if operator.table):
+            question["tables"] = tables
+        self.ledger = self.request.ledger_for(protocol, "compare", **question)
+        return prepared
+
+    def _repeat_files(self, settings: Settings) -> dict[str, str]:
+        (challengers, baseline, named), files, flags = self.sides, {}, []
+        for number, spec in enumerate([baseline, *challengers]):
+            if (operator := named[spec]).table:
+                spec = f"operator-{number}.json"
+                files[spec] = operator_text(operator)
+            flags += ["--operator", spec]
+        return files | repeat_files(self.request.dataset, settings, "compare", *flags)
+
+    @staticmethod
+    def _sides(
+        operators: Sequence[Operator], size: Size | None
+    ) -> tuple[list[str], str, dict[str, Operator]]:
+        """The challengers, the baseline, and the operator that each of their specs names."""
+        named: dict[str, Operator] = {}
+        for operator in operators:
+            operator = White() if operator.is_white else operator
+            named[spec_among(operator, size, named)] = operator
+        baseline = WHITE if WHITE in named or len(named) < 2 else next(iter(named))
+        if not (challengers := sorted(named.keys() - {baseline})):
+            raise InputError("there is nothing to compare: give an --operator other than white.")
+        return challengers, baseline, {WHITE: White()} | named

@@ -1,0 +1,165 @@
+"""Scoring a saved model or any images, as a job or from inside a user's own objective."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from freqdiff.commands.job import Job, Plan, plan
+from freqdiff.commands.prepared import Prepared
+from freqdiff.commands.request import Request, flagged_changes
+from freqdiff.commands.sample import draw, saved_settings
+from freqdiff.data.bands import to_pixels, to_signal
+from freqdiff.data.dataset import Dataset, load_images
+from freqdiff.errors import InputError
+from freqdiff.noise.operator import Size
+from freqdiff.settings.options import Location, Options
+from freqdiff.settings.presets import preset_settings
+from freqdiff.system import as_a_guest
+from freqdiff.terminal import console
+from freqdiff.training.model import MODEL_FILE, Model, read_about
+from freqdiff.training.objective import SPLIT
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    fid: float
+    kid: float
+    precision: float
+    recall: float
+    spectrum_error: float
+    real_images: dict[str, float]  # the same metrics for as many real training images
+    measured: str
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+class Evaluate(Job):
+    """A saved model, which is scored under its own settings, or any images, against the test split."""
+
+    trains = False
+
+    def __init__(self, target: Location, dataset: Location, options: Options) -> None:
+        if not isinstance(target, Location):
+            raise InputError("evaluate takes a path. To score images in memory, use freqdiff.Judge.")
+        self.target = Path(target).expanduser()
+        if not self.target.exists():
+            raise InputError(f"{self.target} does not exist: give a model's folder, or images.")
+        self.is_model = (self.target / MODEL_FILE).is_file()
+        base = saved_settings(self.target, flagged_changes(options)) if self.is_model else None
+        if base and ("eval.decoder" if base.eval.pretrained else "eval.extractor") not in flagged_changes(
+            options
+        ):
+            _refuse_code_that_came_with(self.target, base.eval.own_function)
+        if base and (preset := options.get("preset")):
+            own = base.eval.model_dump(include={"extractor", "decoder"}) if base.eval.own_function else {}
+            base = base.model_copy(update={"eval": preset_settings(preset).eval.model_copy(update=own)})
+        self.request = Request.check(dataset, options | {"local": True}, {"run.parallel": 1}, base)
+        self.split = SPLIT.get() or "test"  # a search's trials never see the test images
+
+    def plan(self) -> Plan:
+        lines = plan(self.request, scoring=f"{self.target}, against the {self.split} split")
+        unrelated = {"training", "schedule", "record"} | (set() if self.is_model else {"score"})
+        return {topic: text for topic, text in lines.items() if topic not in unrelated}
+
+    def check_at(self, size: Size) -> None:
+        super().check_at(size)
+        if self.is_model:
+            self._model()
+
+    def prepare(self) -> Prepared:
+        dataset = (prepared := self.request.prepare(trains=False)).dataset
+        self.scored = self._model_of(dataset) if self.is_model else load_images(self.target, like=dataset)
+        return prepared
+
+    def run(self) -> Evaluation:
+        prepared, settings, split = self.check_and_prepare(), self.request.settings, self.split
+        if not SPLIT.get():
+            torch.set_num_threads(self.request.placement.threads)
+        postprocess = prepared.main_eval(settings.band)[0]
+        if isinstance(self.scored, Model):
+            images = torch.cat(
+                [postprocess(signal).cpu() for signal in self._signals(self.scored, prepared.dataset)]
+            )
+            measured = prepared.protocol.describe(split)
+        else:
+            images = torch.from_numpy(self.scored)
+            images = postprocess(to_signal(images)) if settings.band.on_references.omit else images
+            measured = prepared.protocol.describe_images(split, f"{len(images):,} images")
+        scores = prepared.scorer(split).score(images.numpy())
+        measured += prepared.protocol.floor_caveat(len(images))
+        return Evaluation(**scores, real_images=prepared.real_score(split, len(images)), measured=measured)
+
+    def _model(self) -> Model:
+        return Model.load(self.target, self.request.settings, torch.device(self.request.placement.device))
+
+    def _model_of(self, dataset: Dataset) -> Model:
+        model = self._model()
+        drawn, real = tuple(model.process.spectrum.mean.shape), dataset.test.shape[1:]
+        if drawn != real:
+            raise InputError(f"the model draws {drawn} images, but the data's are {real}: check data.size.")
+        if (model.units is None) != (dataset.units is None):
+            raise InputError(
+                "of the model and the data, one is of pictures and one of values: check data.kind."
+            )
+        if read_about(self.target)["protocol"]["data"]["fingerprint"] != dataset.fingerprint:
+            console.print(
+                "This is not the very set that the model trained on, so it may have seen test images."
+            )
+        return model
+
+    def _signals(self, model: Model, dataset: Dataset) -> Iterator[Tensor]:
+        """The model's samples, on the data set's scale."""
+        settings = self.request.settings
+        for signal in draw(model, settings.eval.samples, settings.seed):
+            if model.units and dataset.units and model.units != dataset.units:
+                signal = torch.from_numpy(dataset.units.normalise(model.units.restore(signal.cpu().numpy())))
+            yield signal
+
+
+def _refuse_code_that_came_with(model: Path, function: str | None) -> None:
+    """A model's settings may name a function. Only one that stayed where its owner kept it runs unasked."""
+    stored = read_about(model)["settings"].get("eval", {}).values()
+    if function and (function not in stored or Path(function).is_relative_to(model.resolve())):
+        raise InputError(
+            f"this model asks to be scored by {function}: if you trust that file, name it with --set."
+        )
+
+
+class Judge:
+    """Our metrics for a user's own objective. Made once, it travels to the workers with all that it needs.
+
+    In a search's trials it scores against the validation split, and in confirmation against the test split.
+    """
+
+    @as_a_guest()
+    def __init__(self, dataset: Location, **options: Unpack[Options]) -> None:
+        prepared = Request.check(dataset, options | {"local": True}).prepare(trains=False)
+        if prepared.settings.band.corrupt or prepared.settings.band.omit:
+            raise InputError("a Judge scores images as they are: corrupt or filter them in your own code.")
+        self._units = prepared.dataset.units
+        self._train = np.asarray(prepared.dataset.train)
+        self._scorers = {split: prepared.scorer(split) for split in ("validation", "test")}
+
+    @property
+    def train_images(self) -> Tensor:
+        """The split that it never scores against: uint8 pictures, or values in their original units."""
+        return torch.tensor(self._units.restore(self._train) if self._units else self._train)
+
+    def __call__(self, samples: Tensor | np.ndarray) -> dict[str, float]:
+        """Every metric, for samples like `train_images`. Pictures may also be floats on [−1, 1]."""
+        images = torch.as_tensor(samples).detach()
+        if not images.isfinite().all():
+            return {"fid": float("nan")}
+        if self._units and images.ndim == 4 and images.shape[1:] == self._train.shape[1:]:
+            images = torch.from_numpy(self._units.normalise(images.cpu().double().numpy())).to(images.device)
+        elif images.is_floating_point() and not self._units:
+            if images.numel() and images.min() >= 0 and self._train[:100].min() < 127:
+                raise InputError("these samples have no negative value: give uint8, or floats on [−1, 1].")
+            images = to_pixels(images.float())
+        return self._scorers[SPLIT.get() or "validation"].score(images)

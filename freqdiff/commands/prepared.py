@@ -1,0 +1,171 @@
+"""The images of a job, and what is computed from them once."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from freqdiff.data.bands import BandSettings, BandTransform
+from freqdiff.data.spectrum import Spectrum
+from freqdiff.metrics.extractors import EachChannel, Extractor, FeatureNetwork, ThroughFunction
+from freqdiff.metrics.scorer import Cached, Scorer, reference_statistics
+from freqdiff.settings.sections import Settings
+from freqdiff.tracking.store import make_default_database
+from freqdiff.training.model import Weights, check_own_model, starting_weights
+from freqdiff.training.objective import Objective, ObjectiveTask, objective_name
+from freqdiff.training.postprocessing import EvalSpec, Postprocess
+from freqdiff.training.protocol import ObjectiveProtocol, Protocol
+from freqdiff.training.trial import Checkpoints, Evaluator, Task
+from freqdiff.tuning.objective import fingerprint, logs_to_default_mlflow, pickled
+from freqdiff.user_code import UserFunction
+
+IMAGES_A_BATCH = 256
+
+
+class Prepared:
+    def __init__(self, protocol: Protocol, weights: Callable[[], Path | None], trains: bool = True) -> None:
+        """`weights` finds the extractor's when they are first needed. A user's function has none."""
+        self.dataset, self.settings, self.weights = protocol.dataset, protocol.settings, weights
+        self.pictures = self.dataset.units is None
+        self._scorers: dict[tuple[str, BandSettings], Scorer] = {}
+        self.start: Weights | None = None
+        self._function: ThroughFunction | None = None
+        files = {}
+        if named := self.settings.eval.own_function:
+            function = ThroughFunction(UserFunction.read(named), self.dataset.units)
+            self._function = function.tried_on(self.dataset.train)
+            files["features"] = self._function.fingerprint
+        if trains:
+            check_own_model(self.settings, self.dataset.train.shape[1], protocol.size)
+        if trains and self.settings.own.weights:
+            self.start, files["weights"] = starting_weights(self.settings)
+        self.protocol = replace(protocol, files=files)
+
+    def cached_work(self, split: str) -> Iterator[Cached]:
+        """What scoring on a split needs in the cache. Each must be there before the next is asked for."""
+        yield from self.reference_work(split, [self.settings.band.on_references])
+        if split == "test":
+            yield self.scorer(split).yardstick(self._untrained_images)
+
+    def reference_work(self, split: str, bands: Iterable[BandSettings]) -> Iterator[Cached]:
+        yield from (reference_statistics(*self._reference(split, each)) for each in bands)
+        yield self.scorer(split).yardstick(self._real_samples(None))
+
+    def scorer(self, split: str, bands: BandSettings | None = None) -> Scorer:
+        bands = bands or self.settings.band.on_references
+        if (split, bands) not in self._scorers:
+            self._scorers[split, bands] = Scorer.build(*self._reference(split, bands))
+        return self._scorers[split, bands]
+
+    def real_score(self, split: str, count: int | None = None) -> dict[str, float]:
+        """What real training images score: the floor that sample counts this small impose."""
+        return self.scorer(split).cached_score(self._real_samples(count))
+
+    def floors(self, splits: Sequence[str]) -> dict[str, float]:
+        return {split: self.real_score(split)[self.protocol.metric] for split in splits}
+
+    def untrained_score(self) -> float:
+        """The test score of Gaussian noise with the images' mean and spectrum, which takes no training."""
+        return self.scorer("test").cached_score(self._untrained_images)[self.protocol.metric]
+
+    def main_eval(self, band: BandSettings) -> EvalSpec:
+        """With no clean images to score against, a refilled band could only be judged by its noise."""
+        return Postprocess(
+            self.pictures, band.omitted, band.refill and bool(band.corrupt)
+        ), band.on_references
+
+    def task(self, split: str, checkpoints: Checkpoints, threads: int) -> Any:
+        return self.task_under(self.settings.band, {}, split, checkpoints, threads)
+
+    def task_under(
+        self,
+        band: BandSettings,
+        extra: Mapping[str, EvalSpec],
+        split: str,
+        checkpoints: Checkpoints,
+        threads: int,
+    ) -> Task:
+        evals = {"": self.main_eval(band), **extra}
+        return Task(
+            images=self._train_images,
+            spectrum=Spectrum.of(self.dataset, band),
+            evaluators={
+                name: Evaluator(step, self.scorer(split, bands)) for name, (step, bands) in evals.items()
+            },
+            shown=Postprocess(self.pictures, band.omitted, band.refill),
+            settings=self.settings.model_copy(update={"band": band}),
+            start=self.start,
+            sampler_steps=self.protocol.sampler_steps(split),
+            evaluations=1 if split == "test" else self.settings.run.evaluations,
+            device=self.protocol.device,
+            threads=threads,
+            checkpoints=checkpoints,
+        )
+
+    def _reference(self, split: str, bands: BandSettings) -> tuple[Extractor, np.ndarray, str, bool]:
+        key = f"{self.dataset.fingerprint}/{split}/{bands.corrupt}/{bands.omit}"
+        images = self._real(split, self.settings.eval.references, bands)
+        return self._extractor, images, key, self.protocol.device == "cuda"
+
+    def _real_samples(self, count: int | None) -> np.ndarray:
+        return self._real("train", count or self.settings.eval.samples, self.settings.band.on_references)
+
+    def _real(self, split: str, count: int, bands: BandSettings) -> np.ndarray:
+        """The first real images of a split, after `bands`, as a score sees them."""
+        images = np.asarray(getattr(self.dataset, split)[:count])
+        if not (bands.corrupt or bands.omit):
+            return images
+        chunks = BandTransform.of(bands, images.shape[2:]).chunks(images, split)
+        return torch.cat([Postprocess(self.pictures)(chunk) for chunk in chunks]).numpy()
+
+    @cached_property
+    def _untrained_images(self) -> np.ndarray:
+        spectrum, (postprocess, _) = self.protocol.spectrum(), self.main_eval(self.settings.band)
+        generator = torch.Generator().manual_seed(0)
+        sizes = map(len, torch.arange(self.settings.eval.samples).split(IMAGES_A_BATCH))
+        return torch.cat([postprocess(spectrum.draw(size, generator)) for size in sizes]).numpy()
+
+    @cached_property
+    def _extractor(self) -> Extractor:
+        if (weights := self.weights()) is None:
+            assert self._function
+            return self._function
+        network = FeatureNetwork.read(self.settings.eval.extractor, self.settings.eval.input_px, weights)
+        if self._function:
+            return replace(self._function, then=network)
+        return network if self.pictures else EachChannel(network)
+
+    @cached_property
+    def _train_images(self) -> np.ndarray:
+        """One plain array, which Ray shares between tasks and workers without a copy."""
+        return np.asarray(self.dataset.train)
+
+
+class PreparedObjective:
+    """Takes the place of `Prepared` when a user's own function trains and scores."""
+
+    def __init__(
+        self, objective: Objective, settings: Settings, images: Protocol | None, name: str | None
+    ) -> None:
+        self.pickled, self.logs_to_mlflow = pickled(objective), logs_to_default_mlflow(objective)
+        self.protocol = ObjectiveProtocol(
+            objective_name(objective), fingerprint(objective), settings, images, name
+        )
+
+    def cached_work(self, split: str) -> list[Cached]:
+        return []
+
+    def task(self, split: str, checkpoints: Checkpoints, threads: int) -> ObjectiveTask:
+        if self.logs_to_mlflow:
+            make_default_database()
+        return ObjectiveTask(self.pickled, self.protocol.size, threads)
+
+    def floors(self, splits: Sequence[str]) -> dict[str, float]:
+        return {}
+
+    def untrained_score(self) -> None:
+        return None

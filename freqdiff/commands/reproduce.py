@@ -1,0 +1,167 @@
+"""The job that runs an experiment, through a search's trials, ledger and record."""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from freqdiff.commands.job import Job, Plan, plan
+from freqdiff.commands.prepared import Prepared
+from freqdiff.commands.request import Request
+from freqdiff.commands.session import Session
+from freqdiff.data.bands import BandSettings, BandTransform
+from freqdiff.errors import InputError, unknown
+from freqdiff.experiments.design import Arm, Experiment, Reproduction, TasksByGroup
+from freqdiff.experiments.forward import Figure2
+from freqdiff.experiments.selective import Table2
+from freqdiff.experiments.sweep import Figure3, Table1
+from freqdiff.files import digest, folder_atomically, require_empty
+from freqdiff.metrics.scorer import Cached
+from freqdiff.noise.operator import Size
+from freqdiff.noise.serialization import parse_operator
+from freqdiff.report import words
+from freqdiff.report.page import repeat_files
+from freqdiff.settings.options import Location, Options
+from freqdiff.tracking.ledger import Ledger
+from freqdiff.tracking.publish import summary_of_experiment
+from freqdiff.training.protocol import Protocol
+from freqdiff.training.records import Run, derive_seed
+from freqdiff.training.trial import Checkpoints
+
+EXPERIMENTS = {kind.name: kind for kind in (Figure2, Table1, Figure3, Table2)}
+DEFAULT_SEEDS = 3
+
+
+class Reproduce(Job):
+    def __init__(
+        self,
+        name: str,
+        dataset: Location | None,
+        seeds: int | None,
+        corruptions: Sequence[str],
+        unscaled: bool,
+        out: Location | None,
+        options: Options,
+    ) -> None:
+        self.experiment = _experiment(name, corruptions, unscaled)
+        self.unscaled, self.corruptions = unscaled, corruptions
+        self.request = Request.check(dataset or self.experiment.papers_dataset, options)
+        if dataset is None and self.request.dataset == "mnist" and self.request.preset == "quick":
+            self.request = Request.check("mnist-5k", options)  # as many as it would use, with no download
+        if self.request.settings.band != BandSettings():
+            raise InputError("an experiment sets band.* itself. table2 and figure3 take --corrupt.")
+        typed = self.request.settings.confirm.seeds if seeds is None else seeds
+        self.seeds = DEFAULT_SEEDS if typed is None else typed
+        if self.seeds < 2:
+            raise InputError("a standard error needs --seeds 2 or more.")
+        self.scores = self.trains = bool(self.experiment.arms(None))
+        self.out = Path(out).expanduser() if out else None
+        if self.out:
+            require_empty(self.out)
+
+    def plan(self) -> Plan:
+        if not (conditions := len(self.experiment.arms(None))):
+            lines = plan(self.request, ours=False, experiment=self.experiment.title)
+            return {topic: text for topic, text in lines.items() if topic != "runs on"}
+        work = f"{conditions} conditions × {self.seeds} seeds, scored on the test split"
+        return plan(self.request, experiment=f"{self.experiment.title}\n{work}")
+
+    def check_at(self, size: Size) -> None:
+        super().check_at(size)
+        for arm in self.experiment.arms(None):
+            BandTransform.of(arm.band, size)
+
+    def prepare(self) -> "_PreparedArms":
+        request, name = self.request, self.experiment.name
+        prepared = _PreparedArms(request.protocol(), request.extractor_weights, self.experiment)
+        self.ledger = request.ledger_for(prepared.protocol, name, experiment=name, unscaled=self.unscaled)
+        return prepared
+
+    def run(self) -> Reproduction:
+        prepared = self.check_and_prepare()
+        with Session.open(self.request, prepared, self.ledger) as session:
+            ledger, protocol = session.ledger, prepared.protocol
+            session.confirm([planned := self._planned(prepared.arms, ledger)])
+            runs = [ledger.runs[run.name] for run in planned]
+            found = self.experiment.outcome(
+                protocol, runs, {run.name: ledger.samples(run, run.step) for run in runs}
+            )
+            if runs:
+                seeds = len(runs) // len(prepared.arms)
+                method = f"Mean ± standard error over {seeds} seeds, at {protocol.budget}."
+                measured = words.measurement(protocol, "test", prepared.real_score("test")["fid"], "fid")
+                found.notes.insert(0, f"{method} {measured}")
+            title = f"{found.title}, on {protocol.subject}"
+            found = replace(found, title=title, folder=ledger.report, tracking_uri=self.request.store.uri)
+            found.write(self.experiment.name, runs)
+            session.publish(summary_of_experiment(found.markdown, list(found.figures)), self._repeat_files())
+        if self.out:
+            with folder_atomically(self.out) as draft:
+                shutil.copytree(found.folder, draft)
+        return replace(found, folder=self.out or found.folder)
+
+    def _planned(self, arms: Sequence[Arm], ledger: Ledger) -> list[Run]:
+        """A seed at a time, so that all conditions advance together. Seeds already run are never dropped."""
+        seeds, planned = max([self.seeds, *(run.number + 1 for run in ledger.runs.values())]), []
+        for number, arm in product(range(seeds), arms):
+            key = digest(arm.group, arm.spec)
+            seed = derive_seed(digest(ledger.identity), key, number)
+            planned.append(
+                Run(
+                    f"confirm-{key[:8]}-{number:03}",
+                    "confirm",
+                    arm.group,
+                    number,
+                    parse_operator(arm.spec),
+                    seed,
+                )
+            )
+        return planned
+
+    def _repeat_files(self) -> dict[str, str]:
+        flags = [f"--seeds={self.seeds}", *(f"--corrupt={band}" for band in self.corruptions)]
+        flags += ["--unscaled"] if self.unscaled else []
+        return repeat_files(
+            self.request.dataset, self.request.settings, "reproduce", self.experiment.name, *flags
+        )
+
+
+class _PreparedArms(Prepared):
+    def __init__(
+        self, protocol: Protocol, weights: Callable[[], Path | None], experiment: Experiment
+    ) -> None:
+        super().__init__(protocol, weights)
+        self.arms = experiment.arms(protocol)
+        for arm in self.arms:
+            BandTransform.of(arm.band, protocol.size)  # refuses a band that this size does not have
+
+    def cached_work(self, split: str) -> Iterator[Cached]:
+        evals = [spec for arm in self.arms for spec in (self.main_eval(arm.band), *arm.extra_evals.values())]
+        return self.reference_work(split, dict.fromkeys(bands for _, bands in evals))
+
+    def task(self, split: str, checkpoints: Checkpoints, threads: int) -> TasksByGroup:
+        conditions = {arm.group: arm for arm in self.arms}
+        return TasksByGroup(
+            {
+                group: self.task_under(arm.band, arm.extra_evals, split, checkpoints, threads)
+                for group, arm in conditions.items()
+            }
+        )
+
+
+def _experiment(name: str, corruptions: Sequence[str], unscaled: bool) -> Experiment:
+    name = {"figure4": "table2"}.get(name, name)
+    if name not in EXPERIMENTS:
+        raise unknown("experiment", name, EXPERIMENTS)
+    for corrupt in corruptions:
+        BandSettings.checked({"corrupt": corrupt}, "bad --corrupt")
+    if unscaled and name not in ("table1", "figure3"):
+        raise InputError(f"--unscaled is for the sweeps, table1 and figure3, not {name}.")
+    if len(corruptions) > {"table2": len(corruptions), "figure3": 1}.get(name, 0):
+        raise InputError("table2 takes any number of --corrupt, figure3 one, and the others none.")
+    if name == "table2":
+        return Table2(corruptions) if corruptions else Table2()
+    if name == "figure2":
+        return Figure2()
+    return Table1(unscaled) if name == "table1" else Figure3(unscaled, *corruptions)

@@ -1,0 +1,189 @@
+"""A request, checked whole before any work: data, settings and where it runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from freqdiff.commands.prepared import Prepared
+from freqdiff.data.bands import BandTransform, kept_frequencies
+from freqdiff.data.dataset import prepare
+from freqdiff.data.preprocess.resize import DEFAULT_SIDE
+from freqdiff.data.sources.resolve import Source, find_source
+from freqdiff.data.splits import SPLITS
+from freqdiff.errors import InputError, unknown
+from freqdiff.files import digest, require_writable
+from freqdiff.metrics.weights import find_weights, pending_downloads
+from freqdiff.noise.families import DataMatched
+from freqdiff.noise.operator import Operator, Size
+from freqdiff.runtime.cluster import cluster_address, scratch_root, survey
+from freqdiff.runtime.placement import Placement, this_machine
+from freqdiff.settings.options import OPTIONS, Location, Options
+from freqdiff.settings.presets import flatten, from_preset, override, read_settings_file
+from freqdiff.settings.sections import Settings, as_setting
+from freqdiff.terminal import Download, console, counted
+from freqdiff.tracking.ledger import Ledger
+from freqdiff.tracking.registry import AnyOperator, find_operator
+from freqdiff.tracking.store import Store
+from freqdiff.training.model import check_own_model, read_scheduler, starting_weights
+from freqdiff.training.protocol import AnyProtocol, Protocol, slug
+from freqdiff.training.trial import Checkpoints
+from freqdiff.user_code import UserFunction
+
+
+def typed_changes(options: Options) -> dict[str, Any]:
+    given = options.get("settings") or {}
+    return read_settings_file(Path(given).expanduser()) if isinstance(given, Location) else flatten(given)
+
+
+def flagged_changes(options: Options) -> dict[str, Any]:
+    """`typed_changes`, and over them the settings that have keywords of their own."""
+    given: Mapping[str, Any] = options
+    flags = {flag.setting: as_setting(given.get(name)) for name, flag in OPTIONS.items() if flag.setting}
+    return typed_changes(options) | {setting: value for setting, value in flags.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Request:
+    dataset: str
+    source: Source | None  # None for a user's own objective that names no images
+    preset: str
+    settings: Settings
+    placement: Placement
+    store: Store
+    name: str | None
+    data_dir: Path | None
+    operators: Sequence[Operator] = ()
+
+    @classmethod
+    def check(
+        cls,
+        dataset: Location | None,
+        options: Options,
+        flags: Mapping[str, Any] = {},
+        base: Settings | None = None,
+        operators: Sequence[AnyOperator] = (),
+    ) -> Self:
+        """`flags` are settings that have a flag of their own. `base` stands in for the preset."""
+        if not isinstance(dataset, Location | None):
+            raise InputError(
+                f"dataset should be a name or a path, not {type(dataset).__name__}: save arrays as .npy."
+            )
+        for key in options.keys() - OPTIONS.keys():
+            raise unknown("keyword", key, OPTIONS)
+        changes = flagged_changes(options) | {key: value for key, value in flags.items() if value is not None}
+        address = None if options.get("local") else cluster_address()
+        nodes = survey(address) if address else [this_machine()]
+        on_gpu = changes.get("run.device") != "cpu" and any(node.gpus for node in nodes)
+        preset = options.get("preset") or ("standard" if on_gpu else "quick")
+        settings = override(base, changes) if base else from_preset(preset, changes)
+        store = Store.of(options.get("home"))
+        if store.home.exists() and not store.home.is_dir():
+            raise InputError(f"--home {store.home} is a file: give a folder.")
+        found = [find_operator(operator, store) for operator in operators]
+        if brought := _brought_by(found, settings, changes):
+            settings = from_preset(preset, brought | changes)
+        if (name := options.get("name")) is not None and name != slug(name):
+            raise InputError(f"--name {name!r} cannot name a folder: try {slug(name)}.")
+        data_dir = Path(given).expanduser() if (given := options.get("data_dir")) else None
+        if data_dir and not data_dir.is_dir():
+            raise InputError(
+                f"--data-dir {data_dir} is not a folder: give the one that `freqdiff fetch` filled."
+            )
+        named = str(dataset.expanduser().absolute()) if isinstance(dataset, Path) else dataset or ""
+        source = None if dataset is None else find_source(named, settings.data, data_dir)
+        if source and not source.named and not named.startswith("hf:"):
+            named = str(Path(named).expanduser().absolute())
+        placement = Placement.on(nodes, settings.run, address)
+        return cls(named, source, preset, settings, placement, store, name, data_dir, found)
+
+    def downloads(self, scores: bool = True) -> list[Download]:
+        return (self.weights_downloads() if scores else []) + (self.source.downloads() if self.source else [])
+
+    def weights_downloads(self) -> list[Download]:
+        extractor = self.settings.eval.pretrained
+        return pending_downloads(extractor, self.data_dir) if extractor else []
+
+    @property
+    def expected_size(self) -> Size:
+        """Of images that are yet to be downloaded. A set with no name gets at most the default."""
+        side = self.source.named.side if self.source and self.source.named else DEFAULT_SIDE
+        return self.settings.data.size or (side, side)
+
+    def check_at(self, size: Size, trains: bool) -> None:
+        """What `prepare` would refuse, as far as that is known before the images are downloaded."""
+        settings, named = self.settings, self.source.named if self.source else None
+        BandTransform.of(settings.band, size)
+        if function := settings.eval.own_function:
+            UserFunction.read(function).function  # noqa: B018 (it runs the file)
+        read_scheduler(settings)
+        if trains:
+            check_own_model(settings, named.channels if named else None, size)
+        if trains and settings.own.weights:
+            starting_weights(settings)
+        for operator in self.operators:
+            if operator.table or operator.family != DataMatched.family:
+                operator.fixed_at(size).trainable(*size, kept_frequencies(settings.band.omitted, *size))
+
+    def check_places(self) -> None:
+        """Where the record, the checkpoints and Ray's files will go."""
+        require_writable(self.store.home, "--home")
+        self.store.require_intact()
+        if not self.placement.address:
+            require_writable(scratch_root(), "RAY_TMPDIR")
+        if storage := self.settings.run.storage:
+            Checkpoints(storage).check_writable()
+
+    def ledger_for(self, protocol: AnyProtocol, label: str, **question: Any) -> Ledger:
+        """The same protocol, seed and question find the same folder again, and any change finds another."""
+        identity = {**protocol.as_json(), "seed": self.settings.seed, **question}
+        name = self.name or f"{slug(protocol.subject)}-{label}-{digest(identity)[:8]}"
+        return Ledger(self.store.home / "searches" / name, identity).checked()
+
+    def prepare(self, trains: bool = True) -> Prepared:
+        return Prepared(self.protocol(), self.extractor_weights, trains)
+
+    def extractor_weights(self) -> Path | None:
+        """Downloaded, if need be."""
+        return self._extractor_weights
+
+    @cached_property
+    def _extractor_weights(self) -> Path | None:
+        extractor = self.settings.eval.pretrained
+        return find_weights(extractor, self.data_dir) if extractor else None
+
+    def protocol(self) -> Protocol:
+        assert self.source
+        dataset = prepare(self.source)
+        channels, height, width = dataset.train.shape[1:]
+        counts = ", ".join(f"{len(getattr(dataset, split)):,} {split}" for split in SPLITS)
+        colours = "grey" if channels == 1 else "colour"
+        kind = f"{counted(channels, 'channel')} of values" if dataset.units else colours
+        console.print(f"Images: {counts}; {height}×{width}, {kind}.")
+        for note in dataset.notes:
+            console.print(note)
+        BandTransform.of(self.settings.band, (height, width))  # refuses a band that this size does not have
+        return Protocol(dataset, self.settings, self.placement.device)
+
+
+def _brought_by(
+    operators: Sequence[Operator], settings: Settings, changes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The recipe and schedule that the operators were found under, where the user has not chosen them."""
+    found = [operator for operator in operators if operator.recipe]
+    brought = {}
+    for key, flag, values, chosen in (
+        ("recipe", "--recipe", {operator.recipe for operator in found}, False),
+        ("own.scheduler", "--scheduler", {operator.scheduler for operator in found}, settings.own.scheduler),
+    ):
+        if chosen or key in changes or not values:
+            continue
+        if len(values) > 1:
+            raise InputError(
+                f"these operators were found under different {flag[2:]}s: choose one with {flag}."
+            )
+        if (value := values.pop()) != flatten(settings.model_dump())[key]:
+            console.print(f"Using the {flag[2:]} that {found[0]} was found under. {flag} overrides it.")
+            brought[key] = value
+    return brought

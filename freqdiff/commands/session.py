@@ -1,0 +1,189 @@
+"""A job in progress: its ledger locked, MLflow following it, and Ray ready if it is needed."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Self
+
+from freqdiff.commands.prepared import Prepared, PreparedObjective
+from freqdiff.commands.request import Request
+from freqdiff.errors import FreqdiffError
+from freqdiff.metrics.significance import Comparison
+from freqdiff.noise.families import White
+from freqdiff.noise.operator import Operator
+from freqdiff.report import words
+from freqdiff.report.page import PAGE_FILE, write_report
+from freqdiff.report.result import Result
+from freqdiff.runtime.pool import Pool, run_here
+from freqdiff.terminal import console, counted, progress_bar
+from freqdiff.tracking.ledger import Ledger, Summary
+from freqdiff.tracking.mirror import Mirror, Recorder
+from freqdiff.tracking.publish import summary_of
+from freqdiff.training.objective import SEEDS, ObjectiveTask
+from freqdiff.training.protocol import AnyProtocol, ObjectiveProtocol
+from freqdiff.training.records import WHITE, Report, Run
+from freqdiff.training.trial import Checkpoints
+
+
+@dataclass(frozen=True)
+class Session:
+    prepared: Prepared | PreparedObjective
+    ledger: Ledger
+    checkpoints: Checkpoints
+    recorder: Recorder
+    pool: Pool
+
+    @classmethod
+    @contextmanager
+    def open(cls, request: Request, prepared: Prepared | PreparedObjective, new: Ledger) -> Iterator[Self]:
+        """`new` is the ledger to start, unless its folder holds one to resume."""
+        storage, placement = request.settings.run.storage, request.placement
+        with (
+            Ledger.open(new.folder, new.identity) as ledger,
+            Recorder(request.store, ledger) as recorder,
+            Pool(placement, request.settings.uses_train, ledger.folder) as pool,
+        ):
+            ledger.measured = {split: prepared.protocol.describe(split) for split in ("validation", "test")}
+            name, done = ledger.folder.name, sum(run.settled for run in ledger.runs.values())
+            console.print(f"Found {name}, with {done} runs done." if ledger.runs else f"Starting {name}.")
+            if storage or placement.address:
+                checkpoints = Checkpoints(storage, f"freqdiff-{ledger.id}")
+            else:
+                checkpoints = Checkpoints(str(ledger.folder / "checkpoints"))
+            try:
+                yield cls(prepared, ledger, checkpoints, recorder, pool)
+            except KeyboardInterrupt:
+                console.print("Stopping. Nothing that finished is lost.")
+                raise
+
+    def train(
+        self, split: str, runs: Iterator[Run], count: int, keep: Callable[[Report], None] | None = None
+    ) -> None:
+        """Train `count` runs. `keep` takes a final model, before its run counts as done."""
+        if not count:
+            return
+        placement = self.pool.placement
+        for work in self.prepared.cached_work(split):
+            if not work.load():
+                work.save(self.pool.call(work.compute))  # by a worker, since a cluster's head has no GPU
+        task = self.prepared.task(split, self.checkpoints, placement.threads)
+        if isinstance(task, ObjectiveTask):
+            runs = (replace(run, seed=run.seed % SEEDS) for run in runs)
+        self.recorder.follow()  # only now, because making a new database would slow the work above
+        label = "Training" if keep else "Confirming" if split == "test" else "Searching"
+        console.print(f"{label}: {counted(count, 'run')} to go.")
+        with progress_bar(label, count) as advance:
+            show = PhaseProgress(self.prepared.protocol, count, advance)
+
+            def listen(report: Report) -> None:
+                if keep and report.weights:
+                    keep(report)
+                self.ledger.put(report)
+                if report.run.settled:
+                    self.checkpoints.delete(report.run.name)
+                show(report.run)
+
+            alone = keep and not placement.address and placement.settings.workers == 1
+            (run_here if alone else self.pool.run)(task, runs, listen)
+
+    def confirm(self, rounds: Iterable[Sequence[Run]]) -> None:
+        """Train whichever of these test runs the ledger lacks, one round after another."""
+        for planned in rounds:
+            owed = [run for run in planned if not self.ledger.runs.get(run.name, run).settled]
+            self.train("test", iter(owed), len(owed))
+            if failed := [ended for run in owed if not (ended := self.ledger.runs[run.name]).settled]:
+                spec, cause = failed[0].spec, failed[0].error
+                raise FreqdiffError(f"confirming {spec} failed, and running this again retries it: {cause}")
+
+    def operators(self, more: Mapping[str, Operator] = {}) -> dict[str, Operator]:
+        """Every operator in play by its spec, with the size and recipe that it was tried under."""
+        found = {WHITE: White(), **self.ledger.operators(), **more}
+        return {spec: self.prepared.protocol.recorded(operator) for spec, operator in found.items()}
+
+    def result(self, comparisons: list[Comparison], shown: Sequence[str], splits: Sequence[str]) -> Result:
+        """`shown` are the operators whose samples it shows, and `splits` those that were scored on."""
+        return Result(
+            name=self.ledger.folder.name,
+            protocol=self.prepared.protocol,
+            operators=self.operators(),
+            duels=comparisons,
+            samples={spec: grid for spec in shown if (grid := self._samples(spec))},
+            floors=self.prepared.floors(splits),
+            untrained=self.prepared.untrained_score() if comparisons else None,
+            tracking_uri=self.recorder.store.uri,
+            report=self.ledger.report / PAGE_FILE,
+        )
+
+    def report(self, result: Result, repeat: Mapping[str, str]) -> None:
+        """Write the report, unless this very result has one, and put it on the parent run."""
+        summary = summary_of(result)
+        if summary.edition != self.ledger.summary.edition or self.ledger.damaged_report_files():
+            write_report(result, self.ledger.of_role("confirm"))
+            self.publish(summary, repeat)
+        else:
+            self.recorder.when_caught_up(Mirror.publish)
+
+    def publish(self, summary: Summary, repeat: Mapping[str, str]) -> None:
+        """Complete a new report with the files that repeat its job, and record it."""
+        report = self.ledger.report
+        for name, text in repeat.items():
+            (report / name).write_text(text, encoding="utf-8")
+            if name.endswith(".sh"):
+                (report / name).chmod(0o755)
+        sizes = {path.name: path.stat().st_size for path in report.iterdir() if path.is_file()}
+        self.ledger.summary = replace(summary, report_bytes=sizes)
+        self.ledger.save()
+        self.recorder.when_caught_up(Mirror.publish)
+
+    def _samples(self, spec: str) -> Path | None:
+        """The grid of an operator's first fresh seed if it has one, and never that of its luckiest."""
+        runs = self.ledger.of_role("confirm") + self.ledger.of_role("trial")
+        grids = (
+            self.ledger.samples(run, run.step) for run in runs if (run.spec, run.state) == (spec, "complete")
+        )
+        return next(filter(None, grids), None)
+
+
+class PhaseProgress:
+    """Prints each run's ending, and moves the bar."""
+
+    def __init__(self, protocol: AnyProtocol, count: int, advance: Callable[[float], None]) -> None:
+        self.metric, self.count, self.advance = protocol.metric, count, advance
+        settings = protocol.settings
+        # In passes through the network, a training image costs about three.
+        training, sampling = (
+            3 * settings.train.steps * settings.train.batch,
+            settings.eval.samples * settings.eval.steps,
+        )
+        own = isinstance(protocol, ObjectiveProtocol)  # whose length is unknown
+        self.share_a_step = 0 if own else training / (training + sampling) / settings.train.steps
+        self.spoke = time.monotonic()
+        self.first: tuple[float, float] | None = None  # (time, done): the pace is measured after start-up
+        self.shares: dict[str, float] = {}
+        self.done = 0.0
+
+    def __call__(self, run: Run) -> None:
+        metric = self.metric
+        share = self.share_a_step * run.step if run.state == "running" else 1.0
+        gained = share - self.shares.get(run.name, 0.0)
+        self.shares[run.name], self.done = share, self.done + gained
+        if gained:  # or the bar would take start-up for the pace
+            self.advance(gained)
+        if self.done and not self.first:
+            self.first = time.monotonic(), self.done
+        if run.state != "running":
+            label = f"{metric.upper()} " * (run.state == "complete")
+            self._say(f"{run.title}  {label}{words.outcome(run, metric)}")
+        elif not console.is_terminal and time.monotonic() - self.spoke > 60:
+            self._say(f"{100 * self.done / self.count:.0f} % done")
+
+    def _say(self, text: str) -> None:
+        self.spoke = time.monotonic()
+        # A terminal's bar shows the time itself.
+        if not console.is_terminal and self.first and self.first[1] < self.done < self.count - 1e-6:
+            left = (self.spoke - self.first[0]) * (self.count - self.done) / (self.done - self.first[1])
+            text += f"  ({timedelta(seconds=round(left))} left)"
+        console.print(f"  {text}")

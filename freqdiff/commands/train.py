@@ -1,0 +1,84 @@
+"""Training one final model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from freqdiff.commands.evaluate import Evaluation
+from freqdiff.commands.job import Job, Plan, plan
+from freqdiff.commands.prepared import Prepared
+from freqdiff.commands.request import Request
+from freqdiff.commands.session import Session
+from freqdiff.errors import FreqdiffError, InputError
+from freqdiff.files import require_empty
+from freqdiff.settings.options import Location, Options
+from freqdiff.tracking.registry import AnyOperator
+from freqdiff.training.model import MODEL_FILE, Model, read_about, save_model
+from freqdiff.training.records import Report, Run, derive_seed
+
+SCORES = "fid", "kid", "precision", "recall", "spectrum_error"
+
+
+class Train(Job):
+    """One model, with a machine's cores or a GPU to itself. Running it again resumes it."""
+
+    def __init__(self, dataset: Location, operator: AnyOperator, out: Location, options: Options) -> None:
+        self.request = Request.check(dataset, options, {"run.parallel": 1}, operators=[operator])
+        [self.operator] = self.request.operators
+        self.out = Path(out).expanduser().resolve()
+        if not (self.out / MODEL_FILE).exists():
+            require_empty(self.out)
+        if self.request.store.home.resolve().is_relative_to(self.out):
+            raise InputError(
+                f"--out {out} would hold the --home folder too: give the model a folder of its own."
+            )
+
+    def plan(self) -> Plan:
+        return plan(self.request, model=f"{self.operator}, saved in {self.out}")
+
+    def prepare(self) -> Prepared:
+        protocol = (prepared := self.request.prepare()).protocol
+        self.operator = protocol.fitted(self.operator)
+        question = {"operator": self.operator.text_at(protocol.size)}
+        question |= {"table": self.operator.table.fingerprint} if self.operator.table else {}
+        self.about = {"protocol": protocol.as_json(), "seed": protocol.settings.seed, **question}
+        if not (self.out / MODEL_FILE).exists():
+            self.ledger = self.request.ledger_for(protocol, "train", **question)
+        elif any(read_about(self.out).get(key) != value for key, value in self.about.items()):
+            raise InputError(f"{self.out} already holds a model with other settings: choose another --out.")
+        else:
+            Model.load(self.out, protocol.settings, torch.device("cpu"))  # a damaged one is not done
+        return prepared
+
+    def run(self) -> Evaluation:
+        prepared = self.check_and_prepare()
+        if not (self.out / MODEL_FILE).exists():
+            self._train(prepared, self.about)
+        saved = read_about(self.out)
+        protocol = prepared.protocol
+        measured = protocol.describe("validation") + protocol.floor_caveat()
+        return Evaluation(
+            **saved["validation"], real_images=prepared.real_score("validation"), measured=measured
+        )
+
+    def _train(self, prepared: Prepared, about: dict[str, Any]) -> None:
+        settings = self.request.settings
+
+        def keep(ending: Report) -> None:
+            scores = {name: ending.run.final(name) for name in SCORES}
+            stored = about | {
+                "validation": scores,
+                "settings": settings.model_dump(exclude={"run": True, "own": {"weights"}}),
+            }
+            stored |= {"units": units.as_json()} if (units := prepared.dataset.units) else {}
+            save_model(self.out, ending, self.operator, prepared.protocol.spectrum(), stored)
+
+        with Session.open(self.request, prepared, self.ledger) as session:
+            number = sum(run.settled for run in session.ledger.runs.values())
+            seed = derive_seed(settings.seed)
+            run = Run(f"train-{number:03}", "train", "", number, self.operator, seed, alias=about["operator"])
+            session.train("validation", iter([run]), 1, keep)
+            if (run := session.ledger.runs[run.name]).state != "complete":
+                remedy = " Lower train.lr." * (run.state == "diverged")
+                raise FreqdiffError(f"training {run.state}: {run.error}.{remedy}")

@@ -1,0 +1,1 @@
+"""From decoded images to arrays of one size and type."""

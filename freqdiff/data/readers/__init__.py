@@ -1,0 +1,1 @@
+"""File formats. Each becomes a `Reader`, whose images can be counted before any is read."""

@@ -1,0 +1,252 @@
+"""What all readers share: the files that may hold images, the limits on them, and the `Reader` itself."""
+
+import lzma
+import os
+import re
+import stat
+import tarfile
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Literal, NamedTuple, cast
+
+import numpy as np
+from PIL import Image
+from rich.filesize import decimal
+
+from freqdiff.errors import InputError
+
+MAX_PIXELS = 250_000_000
+MAX_IMAGE_BYTES = 500 * 10**6
+MAX_UNPACKED_BYTES = 100 * 10**9  # WikiArt is 34 GB
+MAX_ROWS = 10_000_000
+
+Kind = Literal["image", "foreign", "parquet", "array", "idx", "cifar", "digits", "archive"]
+
+_ENDINGS: dict[Kind, str] = {
+    "image": r"\.(jpe?g|jpe|jfif|a?png|webp|tiff?|bmp|gif|avif|p[bgpn]m|tga)",
+    # Pictures in formats we do not read. They are counted as skipped, so that nobody misses them.
+    "foreign": r"\.(hei[cf]|jxl|jp2|exr|hdr|dcm|psd|dng|cr[23]|nef|arw|raf|orf|czi|nd2|lif|fits)",
+    "parquet": r"\.parquet",
+    "array": r"\.np[yz]",
+    "idx": r"(idx[34]-ubyte|\.idx[34]?)(\.gz)?",
+    "cifar": r"(^|/)(data_batch_\d|test_batch|train|test)",
+    "digits": r"(^|/)mnist_5k\.csv\.gz",
+    "archive": r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))",
+}
+_KIND = re.compile("|".join(f"(?P<{kind}>{ending})$" for kind, ending in _ENDINGS.items()), re.IGNORECASE)
+_CLUTTER = re.compile(r"(^|/)(\.[^./]|(__MACOSX|@eaDir|freqdiff-runs)(/|$))")
+
+# What the standard library raises on a damaged, encrypted or forbidden file.
+READ_ERRORS = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+)
+
+
+class Refused(Exception):
+    """An image that could only be used by cutting it down or passing a limit. It stops the preparation."""
+
+    def about(self, name: str) -> InputError:
+        return InputError(f"{name} {self}")
+
+
+class NotPictures(Refused, InputError):
+    """Data that 8-bit grey or colour cannot hold. With `data.kind=auto` it is read again, as values."""
+
+    def about(self, name: str) -> InputError:
+        return NotPictures(f"{name} {self}")
+
+
+@contextmanager
+def pillow_limit_lifted() -> Iterator[None]:
+    """Pillow's own limit is a global that warns about large scans and refuses a 200 MP photograph."""
+    theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL")
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = theirs
+
+
+def too_many_pixels() -> Refused:
+    return Refused(f"has more than {MAX_PIXELS:,} pixels, the limit for one image: shrink or remove it.")
+
+
+def check_pixels(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise too_many_pixels()
+
+
+def check_image_bytes(name: str, size: int) -> None:
+    if size > MAX_IMAGE_BYTES:
+        raise InputError(
+            f"{name} takes {decimal(size)}, past the limit of {decimal(MAX_IMAGE_BYTES)} for one image: "
+            "shrink or remove it."
+        )
+
+
+def check_unpacked(name: str, size: int, rows: int = 0) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise InputError(
+            f"{name} unpacks to more than the limit of {decimal(MAX_UNPACKED_BYTES)}: give a part of it."
+        )
+    if rows > MAX_ROWS:
+        raise InputError(
+            f"{name} holds more than the limit of {MAX_ROWS:,} images a file: give a part of it."
+        )
+
+
+class File(NamedTuple):
+    """A file on disk. Any edit changes one of its fields, even one that restores the modification time."""
+
+    name: str
+    kind: Kind
+    path: str
+    size: int = 0
+    modified_ns: int = 0
+    changed_ns: int = 0
+
+    @classmethod
+    def at(cls, path: str, name: str, kind: Kind) -> "File":
+        try:
+            status = os.stat(path)  # noqa: PTH116 (building 80,000 Paths would slow every start)
+        except OSError:
+            return cls(name, kind, path)  # a broken link is reported when it is read
+        if not stat.S_ISREG(status.st_mode):
+            return cls(name, kind, os.devnull)  # reading a pipe would never end
+        return cls(name, kind, path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def open(self) -> IO[bytes]:
+        return Path(self.path).open("rb")
+
+
+class Member(NamedTuple):
+    """A file in an archive."""
+
+    name: str
+    kind: Kind
+    size: int
+    open: Callable[[], IO[bytes]]
+
+
+Entry = File | Member
+
+
+def kind_of(name: str) -> Kind | None:
+    """What a file holds, going by its name. None for sidecars, hidden files and the like."""
+    match = None if _CLUTTER.search(name) else _KIND.search(name)
+    return cast(Kind, match.lastgroup) if match else None
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Report a file that cannot be read as bad input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Refused as refusal:
+        raise refusal.about(name) from None
+    except (*READ_ERRORS, ValueError) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition("\n")[0].rstrip(".:")
+        raise InputError(f"cannot read {name} ({cause}): check that it is whole and readable.") from None
+
+
+def list_files(path: Path) -> list[File]:
+    """The file at `path`, or the files under it in sorted name order."""
+    if path.is_dir():
+        return sorted(_walk(str(path), "", frozenset()))
+    return [File.at(str(path), path.name, required_kind(path))]
+
+
+def required_kind(path: Path) -> Kind:
+    if kind := kind_of(path.name.lstrip(".")):
+        return kind
+    raise InputError(
+        f"{path} is not a kind of file that freqdiff reads: give a folder, zip or tar of images, "
+        "or a Parquet, .npy, .npz or IDX file."
+    )
+
+
+def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[File]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # a link back up the tree
+        return
+    with reading(folder), os.scandir(folder) as children:
+        for child in children:
+            if child.is_dir():
+                if not _CLUTTER.search(child.name):
+                    yield from _walk(child.path, f"{prefix}{child.name}/", ancestors | {real})
+            elif kind := kind_of(child.name):
+                yield File.at(child.path, prefix + child.name, kind)
+
+
+def list_members(archive: File, stack: ExitStack) -> list[Member]:
+    """An archive's files in stored order, the only fast order in a compressed tar. `stack` keeps it open."""
+    members, unpacked = [], 0
+    with reading(archive.path):
+        listing = _zip_listing if archive.name.lower().endswith(".zip") else _tar_listing
+        for name, size, opener in listing(archive.path, stack):
+            unpacked += size
+            check_unpacked(archive.path, unpacked)
+            if (kind := kind_of(name)) and kind != "archive":
+                members.append(Member(f"{archive.name}/{name.removeprefix('./')}", kind, size, opener))
+    return members
+
+
+def _zip_listing(path: str, stack: ExitStack) -> Iterator[tuple[str, int, Callable]]:
+    archive = stack.enter_context(zipfile.ZipFile(path))
+    for info in archive.infolist():
+        yield info.filename.replace("\\", "/"), info.file_size, partial(archive.open, info)
+
+
+def _tar_listing(path: str, stack: ExitStack) -> Iterator[tuple[str, int, Callable]]:
+    archive = stack.enter_context(tarfile.open(path))  # noqa: SIM115
+    for info in archive:
+        if info.isfile() or info.islnk() or info.issym():
+            yield info.name, info.size, partial(archive.extractfile, info)
+
+
+class Unreadable(Exception):
+    """An image that is skipped, counted and named."""
+
+
+class NotImages(InputError):
+    """A table or array of something else, such as labels. It is an error only if no images are found."""
+
+
+# An image as it is stored: a file, encoded bytes, an (H, W, C) array, or the reason it could not be had.
+Stored = File | bytes | np.ndarray | Unreadable
+
+
+class Reader(NamedTuple):
+    names: list[str]
+    read: Callable[[Sequence[int]], Iterator[Stored]]
+    """Yields the images at the given positions, which ascend."""
+
+
+def row_names(table: str, rows: int) -> list[str]:
+    """A table stands as the folder of its rows, so `train.npy` names a split just as `train/` does."""
+    width = len(str(rows))
+    return [f"{table}/{row:0{width}}" for row in range(rows)]
+
+
+def choose_column(table: str, candidates: Sequence[str], wanted: str | None) -> str:
+    """The one column or array that holds the images."""
+    if wanted is not None and wanted in candidates:
+        return wanted
+    if wanted is None and len(candidates) == 1:
+        return candidates[0]
+    problem = "holds several sets of images" if wanted is None else f"has no images named {wanted!r}"
+    raise InputError(f"{table} {problem}: set data.column to one of {', '.join(candidates)}.")

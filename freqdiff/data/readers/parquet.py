@@ -1,0 +1,70 @@
+"""Parquet files in the hub's layout: one encoded image a row."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from freqdiff.data.readers.axes import Hints
+from freqdiff.data.readers.base import (
+    Entry,
+    NotImages,
+    Reader,
+    Stored,
+    Unreadable,
+    check_unpacked,
+    choose_column,
+    reading,
+    row_names,
+)
+
+_ROWS_AT_ONCE = 32
+
+
+def parquet_readers(entry: Entry, hints: Hints) -> list[Reader]:
+    with entry.open() as file:
+        table = pq.ParquetFile(file)
+        candidates = _image_columns(table.schema_arrow)
+        groups = [table.metadata.row_group(number) for number in range(table.num_row_groups)]
+    if not candidates:
+        raise NotImages(
+            f"{entry.name} has no image column among {', '.join(table.schema_arrow.names)}: "
+            "store each encoded image as bytes, or as the hub's struct of bytes and path."
+        )
+    column = choose_column(entry.name, candidates, hints.column)
+    count = table.metadata.num_rows
+    check_unpacked(entry.name, sum(group.total_byte_size for group in groups), count)
+
+    def read(rows: Sequence[int]) -> Iterator[Stored]:
+        wanted, start = set(rows), 0
+        with reading(entry.name), entry.open() as file:
+            table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            for number, group in enumerate(groups):
+                span = range(start, start := start + group.num_rows)
+                if not wanted.isdisjoint(span):
+                    batches = table.iter_batches(_ROWS_AT_ONCE, [number], [column], use_threads=False)
+                    cells = (cell for batch in batches for cell in batch.column(0))
+                    yield from (
+                        _encoded(cell) for row, cell in zip(span, cells, strict=True) if row in wanted
+                    )
+
+    return [Reader(row_names(entry.name, count), read)]
+
+
+def _image_columns(schema: pa.Schema) -> list[str]:
+    """The hub's image structs, or else the plain binary columns."""
+
+    def is_binary(field: pa.Field) -> bool:
+        return field.type in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+    def is_image(field: pa.Field) -> bool:
+        return pa.types.is_struct(field.type) and any(
+            child.name == "bytes" and is_binary(child) for child in field.type
+        )
+
+    return [field.name for field in list(filter(is_image, schema)) or filter(is_binary, schema)]
+
+
+def _encoded(cell: pa.Scalar) -> Stored:
+    value = cell.as_py()
+    return (value["bytes"] if isinstance(value, dict) else value) or Unreadable("the row holds no image")

@@ -1,0 +1,158 @@
+"""TIFF files of several planes, which are the channels of one image or a stack of images."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from freqdiff.data.readers.axes import Hints, Layout, find_layout
+from freqdiff.data.readers.base import (
+    Entry,
+    NotPictures,
+    Reader,
+    Refused,
+    Unreadable,
+    check_image_bytes,
+    check_unpacked,
+    row_names,
+)
+from freqdiff.errors import InputError
+
+if TYPE_CHECKING:
+    from tifffile import TiffFile
+
+
+# tifffile's letters. Time, depth, position and the rest count images.
+_AXES = {"Y": "H", "X": "W", "C": "C", "S": "C", "E": "C"}
+_UNNAMED = "QI"
+
+
+class _Damaged(InputError):
+    """A file that tifffile cannot read."""
+
+
+class Stack:
+    """The planes of an open TIFF file, read an image at a time."""
+
+    def __init__(self, tiff: "TiffFile", hints: Hints) -> None:
+        self._tiff = tiff
+        self._series: list[Any] = [series for series in tiff.series if not series.keyframe.is_reduced]
+        self._decoded: tuple[Any, np.ndarray] = (None, np.empty(0))
+        first = self._series[0]
+        if any((series.shape, series.dtype) != (first.shape, first.dtype) for series in self._series):
+            raise Refused("has planes of several sizes or types: save those you want in a file of their own.")
+        promised = count_planes(tiff) * first.keyframe.imagelength * first.keyframe.imagewidth
+        if len(self._series) * first.size < promised or _ends_early(tiff):
+            raise Unreadable("truncated")
+        shape, axes = first.shape, first.axes
+        if len(self._series) > 1:  # written with one call a plane or image
+            shape, axes = (len(self._series), *shape), f"Q{axes}"
+        self.dtype: np.dtype = first.dtype
+        self.layout = find_layout(shape, hints, _declared(axes))
+        if hints.kind == "auto" and self.dtype != np.uint8:
+            raise NotPictures(f"is a stack of {self.dtype}.")
+
+    def images(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        """Each as (H, W, C)."""
+        # An image is one run of values, or several if channels come before depth or time.
+        outer = self.layout.axes.rfind("N") + 1
+        runs = Layout(self.layout.shape[:outer], self.layout.axes[:outer])
+        length = math.prod(self.layout.shape[outer:])
+        counting = [number for number, axis in enumerate(runs.axes) if axis == "N"]
+        numbers = np.arange(math.prod(runs.shape)).reshape(runs.shape)
+        by_image = np.moveaxis(numbers, counting, range(len(counting))).reshape(runs.images, -1)
+        for row in rows:
+            parts = [part for run in by_image[row].tolist() for part in self._read(run * length, length)]
+            yield self.layout.image(np.concatenate(parts))
+
+    def _read(self, start: int, length: int) -> Iterator[np.ndarray]:
+        """`length` values from `start`, counted through the whole file."""
+        end = start + length
+        while start < end:
+            number, at = divmod(start, self._series[0].size)
+            series = self._series[number]
+            if series.dataoffset is None:
+                page, at = divmod(at, series.keyframe.size)
+                part = self._page(series[page])[at : at + end - start]
+            else:  # the only way into an ImageJ file past 4 GB, which lists just its first page
+                self._tiff.filehandle.seek(series.dataoffset + at * self.dtype.itemsize)
+                stored_as = self.dtype.newbyteorder(self._tiff.byteorder)
+                part = self._tiff.filehandle.read_array(stored_as, min(end - start, series.size - at))
+            yield part
+            start += part.size
+
+    def _page(self, page: Any) -> np.ndarray:
+        if page is None or page.parent is not self._tiff:
+            raise Refused("lacks some of its planes: save each image or stack whole, in one file.")
+        if self._decoded[0] is not page:
+            self._decoded = page, page.asarray(maxworkers=1).ravel()
+        return self._decoded[1]
+
+
+def count_planes(tiff: "TiffFile") -> int:
+    page = tiff.pages.first
+    if '"truncated": true' in page.description:  # tifffile's way of listing only the first page
+        return tiff.series[0].size // page.size
+    planes = page.imagedepth * sum(not getattr(each, "is_reduced", False) for each in tiff.pages)
+    return max(planes, (tiff.imagej_metadata or {}).get("images", 1))
+
+
+def is_stack(tiff: "TiffFile", hints: Hints) -> bool:
+    """Whether the file has to be read as an array, because its first page is not simply the image."""
+    return count_planes(tiff) > 1 or bool(hints.axes and not hints.channels)
+
+
+def hold_several_images(tiffs: Sequence[Entry], hints: Hints) -> bool:
+    """Judged by the first that can be read, because opening every file of a large set is slow."""
+    for entry in tiffs:
+        try:
+            with _opened(entry) as tiff:
+                return is_stack(tiff, hints) and Stack(tiff, hints).layout.images > 1
+        except _Damaged:
+            continue  # it is reported when it is read
+    return False
+
+
+def stack_reader(entry: Entry, hints: Hints) -> Reader:
+    with _opened(entry) as tiff:
+        stack = Stack(tiff, hints)
+    count, image_bytes = stack.layout.images, math.prod(stack.layout.lengths("CHW")) * stack.dtype.itemsize
+    check_image_bytes(f"each image of {entry.name}", image_bytes)
+    check_unpacked(entry.name, count * image_bytes, count)
+
+    def read(rows: Sequence[int]) -> Iterator[np.ndarray]:
+        with _opened(entry) as tiff:
+            yield from Stack(tiff, hints).images(rows)
+
+    return Reader(row_names(entry.name, count), read)
+
+
+@contextmanager
+def _opened(entry: Entry) -> Iterator["TiffFile"]:
+    import tifffile
+
+    try:
+        with entry.open() as file, tifffile.TiffFile(file) as tiff:
+            yield tiff
+    except Refused as refusal:
+        raise refusal.about(entry.name) from None
+    except (MemoryError, ImportError):
+        raise
+    except Exception as error:  # decoders raise errors of every type on damaged files
+        cause = str(error).partition("\n")[0].rstrip(".:")
+        raise _Damaged(f"cannot read {entry.name} ({cause}): check that it is whole and readable.") from None
+
+
+def _ends_early(tiff: "TiffFile") -> bool:
+    """Whether the last page points to another. tifffile would give the pages up to there without an error."""
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
+    return tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize)
+
+
+def _declared(axes: str) -> str | None:
+    """The layout that a file's metadata gives. With unnamed axes, even Y and X are only tifffile's guess."""
+    named = "".join(_AXES.get(axis, "N") for axis in axes)
+    in_doubt = "C" not in named and any(axis in _UNNAMED for axis in axes)
+    return None if in_doubt or named.count("H") != 1 or named.count("W") != 1 else named

@@ -1,0 +1,1 @@
+"""Where images come from: named sets, the hub, and paths."""

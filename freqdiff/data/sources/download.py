@@ -1,0 +1,76 @@
+"""Downloads that resume. huggingface_hub 2.9 deletes a partial file when it stops, so we fetch our own."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from pathlib import Path
+
+import requests
+from filelock import FileLock
+
+from freqdiff.errors import FreqdiffError
+
+TIMEOUT_S = 30
+
+_CHUNK_BYTES = 2**16
+
+
+def download(
+    url: str, to: Path, checksum: str, headers: Mapping[str, str], advance: Callable[[float], None]
+) -> None:
+    """Fetch `url`, carrying on from any earlier attempt. `checksum` is `algorithm:hex`, or empty."""
+    to.parent.mkdir(parents=True, exist_ok=True)
+    partial = to.with_name(f".{to.name}.partial")
+    with FileLock(to.with_name(f".{to.name}.lock")):
+        if to.exists():  # another process fetched it while we waited
+            return
+        partial.touch()
+        advance(furthest := partial.stat().st_size)
+        while True:
+            try:
+                _append_rest(url, partial, headers, advance)
+                break
+            except requests.RequestException as error:
+                # A connection is retried for as long as it gets further.
+                if partial.stat().st_size <= furthest:
+                    raise DownloadFailed(_cause(url, error)) from None
+                furthest = partial.stat().st_size
+        if checksum and _checksum(partial, checksum.partition(":")[0]) != checksum:
+            partial.unlink()
+            raise DownloadFailed(f"{to.name} does not match its checksum and was discarded")
+        partial.replace(to)
+
+
+def _append_rest(
+    url: str, partial: Path, headers: Mapping[str, str], advance: Callable[[float], None]
+) -> None:
+    have = partial.stat().st_size
+    headers = {**headers, "Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+    with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_S) as response:
+        if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return  # the last attempt stopped after the last byte
+        response.raise_for_status()
+        resumed = response.status_code == HTTPStatus.PARTIAL_CONTENT
+        if not resumed:
+            advance(-have)
+        with partial.open("ab" if resumed else "wb") as file:
+            for chunk in response.iter_content(_CHUNK_BYTES):
+                advance(file.write(chunk))
+
+
+def _checksum(path: Path, algorithm: str) -> str:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
+    return f"{algorithm}:{digest.hexdigest()}"
+
+
+def _cause(url: str, error: requests.RequestException) -> str:
+    if error.response is None:
+        return f"no connection to {url}"
+    if error.response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return f"{url} denies access; for a gated set, accept its terms and set HF_TOKEN"
+    return f"{url} answered {error.response.status_code} {error.response.reason}"
+
+
+class DownloadFailed(FreqdiffError):
+    """The message is the cause alone. The caller knows the remedy."""

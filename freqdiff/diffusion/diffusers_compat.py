@@ -1,0 +1,188 @@
+"""Users' own diffusers parts: building them from configs, and sampling from a U-Net that they trained."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from diffusers import DDPMScheduler, UNet2DModel
+from diffusers.models.model_loading_utils import load_state_dict
+from torch import Tensor
+
+from freqdiff.data.bands import to_pixels
+from freqdiff.data.spectrum import Spectrum
+from freqdiff.diffusion.process import Clip, Process
+from freqdiff.diffusion.recipes import DDPM
+from freqdiff.diffusion.samplers import SAMPLERS
+from freqdiff.errors import Diverged, InputError, unknown
+from freqdiff.noise.operator import Operator
+from freqdiff.noise.schedule import Schedule
+
+PREDICTIONS = "epsilon", "v_prediction"
+RECIPE_KEY = "_freqdiff_recipe"  # in the config of an exported network that is not a stock one
+CLIP_KEYS = (
+    "clip_sample",
+    "clip_sample_range",
+    "thresholding",
+    "dynamic_thresholding_ratio",
+    "sample_max_value",
+)
+LEAST_SIGNAL = 2**-24  # a schedule that ends with none would have σ = ∞
+
+
+def build_unet(config: Mapping[str, Any]) -> UNet2DModel:
+    if (kind := config.get("_class_name", "UNet2DModel")) != "UNet2DModel":
+        raise InputError(f"--unet is a {kind}, but only UNet2DModel trains here: use your own objective.")
+    if config.get("num_class_embeds") or config.get("class_embed_type"):
+        raise InputError("--unet is class-conditional, and freqdiff has no labels: use your own objective.")
+    if config.get("time_embedding_type") == "fourier":
+        raise InputError("--unet has a fourier time embedding, which is infinite at timestep 0.")
+    return _build(UNet2DModel, config, "--unet")
+
+
+def build_scheduler(config: Mapping[str, Any]) -> Any:
+    """As diffusers builds it, with the defaults of its class. A config that names none is DDPM's."""
+    kind = getattr(diffusers, name := str(config.get("_class_name", "DDPMScheduler")), None)
+    if not (
+        inspect.isclass(kind) and issubclass(kind, diffusers.SchedulerMixin) and _takes(kind, "beta_schedule")
+    ):
+        raise _no_betas(name)
+    if config.get("beta_schedule") == "cosine":
+        raise InputError(
+            "diffusers calls the cosine schedule squaredcos_cap_v2: write that as beta_schedule."
+        )
+    if "snr_shift_scale" in config and not _takes(kind, "snr_shift_scale"):
+        raise InputError(f"{name} ignores snr_shift_scale: remove it, or name a _class_name that takes it.")
+    alike = [other for other in DDPMScheduler._get_compatibles() if _takes(other, "beta_schedule")]
+    scheduler = _build(kind, config, "--scheduler", also=alike)
+    scheduler.register_to_config(**{key: config[key] for key in CLIP_KEYS if key in config})
+    schedule_of(scheduler)
+    return scheduler
+
+
+def prediction_of(scheduler: Any) -> str:
+    if (prediction := scheduler.config.get("prediction_type", "epsilon")) not in PREDICTIONS:
+        raise unknown("prediction_type", prediction, PREDICTIONS)
+    return prediction
+
+
+def clip_of(scheduler: Any) -> Clip | None:
+    """How it keeps x̂_0 in range. A scheduler that does not say clamps to the pixel range."""
+    get = scheduler.config.get
+    if get("thresholding"):
+        return Clip(get("sample_max_value", 1.0), get("dynamic_thresholding_ratio", 0.995))
+    return Clip(get("clip_sample_range", 1.0)) if get("clip_sample", True) else None
+
+
+def schedule_of(scheduler: Any) -> Schedule:
+    """The one that its `add_noise` trains with."""
+    if not hasattr(scheduler, "alphas_cumprod") or scheduler.config.get("use_flow_sigmas"):
+        raise _no_betas(type(scheduler).__name__)
+    if scheduler.config.get("timestep_type") == "continuous":
+        raise InputError("a continuous timestep_type shows the network log σ, and ours show it t: remove it.")
+    alpha_bar, prediction = scheduler.alphas_cumprod.cpu().double(), prediction_of(scheduler)
+    if prediction == "epsilon" and not alpha_bar[-1] > 0:
+        raise InputError("the scheduler leaves no signal at T, where ε says nothing: predict v instead.")
+    if not (
+        len(alpha_bar) > 1 and 0 < alpha_bar[0] < 1 and (alpha_bar.diff() <= 0).all() and alpha_bar[-1] >= 0
+    ):
+        raise InputError("the scheduler needs at least 2 timesteps, each with β above 0 and at most 1.")
+    return Schedule(alpha_bar.clamp(min=LEAST_SIGNAL * (prediction != "epsilon")))
+
+
+def read_weights(path: Path, config: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """From a file, or a folder that diffusers saved. Arrays travel to the workers without a copy."""
+    if not path.exists():
+        raise InputError(f"--weights {path} does not exist.")
+    try:
+        if path.is_dir():
+            folder = path / "unet" if (path / "unet").is_dir() else path
+            state = UNet2DModel.from_pretrained(folder, low_cpu_mem_usage=False).state_dict()
+        else:
+            state = load_state_dict(str(path))
+        (unet := build_unet(config)).load_state_dict(state)
+    except (OSError, RuntimeError, ValueError, TypeError) as error:
+        raise InputError(
+            f"--weights {path} do not load into this network: {shorten(str(error), 250)}"
+        ) from None
+    return {name: value.numpy() for name, value in unet.state_dict().items()}
+
+
+def _no_betas(name: str) -> InputError:
+    return InputError(
+        f"the scheduler is a {name}, which has no β schedule that diffusers can build: "
+        "give one that has, or use your own objective."
+    )
+
+
+def _takes(kind: Any, key: str) -> bool:
+    return key in inspect.signature(kind).parameters
+
+
+def _build(kind: Any, config: Mapping[str, Any], flag: str, also: Sequence[Any] = ()) -> Any:
+    known = set(inspect.signature(kind).parameters)
+    excused = known.union(*(inspect.signature(other).parameters for other in also), ["_class_name"])
+    for key in config.keys() - excused:
+        # diffusers ignores what it does not know. Files that it saved hold stale keys, but no near misses.
+        if "_class_name" not in config or get_close_matches(key, excused, cutoff=0.85):
+            raise unknown(f"key of {flag},", key, sorted(known))
+    try:
+        return kind(**{key: value for key, value in config.items() if key in known})
+    except Exception as error:  # it checks little, so a bad value can fail in any way
+        raise InputError(f"diffusers cannot build {flag}: {shorten(str(error), 250)}") from None
+
+
+def sample_unet(
+    unet: Any,
+    scheduler: Any,
+    operator: Operator,
+    images: Tensor,
+    n: int,
+    *,
+    sampler: str = "dpm_solver",
+    steps: int = 40,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """`n` images from a `UNet2DModel` that learnt to predict ε or v under `operator`'s noise.
+
+    A diffusers pipeline would start from white noise and add more of it. `scheduler` is the one used in
+    training, and `images` are the training images, whose mean and spectrum give the right start. If they are
+    uint8, the network is taken to work on [−1, 1] and samples are uint8. If they are floats, they are what
+    the network trained on, and samples are floats like them.
+    """
+    if recipe_name := getattr(unet, "config", {}).get(RECIPE_KEY):
+        raise InputError(
+            f"this network was trained under the {recipe_name} recipe: sample it through its pipeline."
+        )
+    schedule, clip = schedule_of(scheduler), clip_of(scheduler)
+    if sampler not in SAMPLERS:
+        raise unknown("sampler", sampler, SAMPLERS)
+    if not 2 <= steps <= len(schedule.alpha_bar):
+        raise InputError(f"steps should be from 2 to {len(schedule.alpha_bar)}, not {steps}.")
+    spectrum, recipe = Spectrum.of_users(images), DDPM(prediction_of(scheduler))
+    operator = operator.fixed_at((images.shape[2], images.shape[3]), spectrum.power)
+    pictures = images.dtype in (torch.uint8, np.uint8)
+    clips = scheduler.config.get("clip_sample") or scheduler.config.get("thresholding")
+    bounded = pictures or bool(clips and -1 <= images.min() <= images.max() <= 1)
+    process = Process(operator, spectrum, schedule, recipe, bounded=bounded, clip=clip or Clip())
+    white = torch.randn(n, *images.shape[1:], generator=generator, device=unet.device)
+    was_training = unet.training
+    try:
+        unet.eval()
+        samples = process.on(unet.device).reverse(
+            lambda x, t: unet(x.to(unet.dtype), t).sample,
+            white,
+            process.timesteps(steps),
+            sampler,
+            generator,
+        )
+    finally:
+        unet.train(was_training)
+    if not samples.isfinite().all():
+        raise Diverged("the U-Net's samples are not finite: its training has diverged.")
+    return to_pixels(samples) if pictures else samples

@@ -1,0 +1,87 @@
+"""All that we import or patch of Ray's internals. `tests/runtime/test_ray_compat.py` fails if Ray moves any.
+
+Run as a program, it reads cluster configurations on stdin and prints the first live head, or null. In a
+process of its own, a provider can be timed out and kept quiet.
+"""
+
+import json
+import site
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from freqdiff.system import patched
+
+HEAD = "node:__internal_head__"  # only a head has this resource, and Ray has no public name for it
+
+
+def home_without_cloud_probe(folder: Path) -> dict[str, str]:
+    """Ray asks the cloud metadata addresses where it is, unless its home holds a cluster file."""
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+
+
+@contextmanager
+def kept_to_loopback(scratch: Path) -> Iterator[None]:
+    """For a Ray that is started in this block, two things that no option of `ray.init` can do.
+
+    Ray reads the switch that binds it to 127.0.0.1 as it is imported, which may have been earlier. And its
+    dashboard process, but no other, needs a home that keeps it from probing the cloud.
+    """
+    from ray._private import ray_constants, services
+
+    home, start = home_without_cloud_probe(scratch), services.start_ray_process
+
+    def start_with_home(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
+        if process_type == "dashboard":
+            options["env_updates"] = (options.get("env_updates") or {}) | home
+        return start(command, process_type, *arguments, **options)
+
+    with (
+        patched(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        patched(services, "start_ray_process", start_with_home),
+    ):
+        yield
+
+
+def autoscaler_status() -> str:
+    """What `ray status -v` prints. No public call says why a launch failed, under both autoscalers."""
+    import ray
+    from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
+    from ray.autoscaler._private.commands import debug_status
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    address = ray.get_runtime_context().gcs_address
+    return debug_status(_internal_kv_get(DEBUG_AUTOSCALING_STATUS), b"", verbose=True, address=address)
+
+
+def locate_head(config: dict[str, Any]) -> dict[str, Any] | None:
+    """Its login and SSH options. Ray's public `get_head_node_ip` gives neither the key nor the options."""
+    from ray.autoscaler._private.command_runner import SSHOptions
+    from ray.autoscaler._private.commands import _bootstrap_config
+    from ray.autoscaler._private.providers import _get_node_provider
+    from ray.autoscaler.tags import NODE_KIND_HEAD, TAG_RAY_NODE_KIND
+
+    name, place = config["cluster_name"], config["provider"]
+    provider = _get_node_provider(place, name)
+    if not (heads := provider.non_terminated_nodes({TAG_RAY_NODE_KIND: NODE_KIND_HEAD})):
+        return None
+    # Only now: finding the key that Ray made would, with no cluster, make a key, a role and a security group.
+    auth = (config if "ssh_private_key" in config["auth"] else _bootstrap_config(config))["auth"]
+    internal = place.get("use_internal_ips") and not place.get("use_external_head_ip")
+    address = (provider.internal_ip if internal else provider.external_ip)(heads[0])
+    key = auth.get("ssh_private_key")
+    options = SSHOptions(key and str(Path(key).expanduser()), ProxyCommand=auth.get("ssh_proxy_command"))
+    return {
+        "cluster": name,
+        "login": f"{auth['ssh_user']}@{heads[0] if auth.get('ssh_proxy_use_node_id') else address}",
+        "ssh_options": options.to_ssh_options_list(timeout=15),
+    }
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):
+        head = next(filter(None, map(locate_head, json.load(sys.stdin))), None)
+    print(json.dumps(head))

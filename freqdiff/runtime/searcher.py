@@ -1,0 +1,173 @@
+"""The driver's side of a Tune experiment: hand out runs, and see each one to its end."""
+
+import math
+import pickle
+import re
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from ray import tune
+from ray.tune.search import Searcher
+from ray.util.queue import Queue
+
+from freqdiff.errors import FreqdiffError
+from freqdiff.runtime.cluster import live_resources
+from freqdiff.runtime.placement import Placement
+from freqdiff.runtime.pool import Crash
+from freqdiff.runtime.ray_compat import autoscaler_status
+from freqdiff.terminal import console
+from freqdiff.training.records import Report, Run
+
+ATTEMPTS = 3  # for a run whose worker keeps being killed
+FAILURES_TO_GIVE_UP = 3  # in a row, unless all are guesses: a search steers round a region that fails
+TICK_SECONDS = 1
+
+SECONDS_BETWEEN_CHECKS = 5
+REFUSALS_TO_GIVE_UP = 10  # Ray's newer autoscaler does not pass on the cloud's reason
+QUOTA = re.compile(r"(Vcpu|Instance|Volume)LimitExceeded|CountExceeded|quota", re.IGNORECASE)
+
+
+class RunSearcher(Searcher):
+    """Asks `runs` for the next one only when a slot is free, so that it can use the latest results."""
+
+    def __init__(self, runs: Iterator[Run], listen: Callable[[Report], None], mailbox: Queue) -> None:
+        super().__init__()
+        self.runs, self.listen, self.mailbox = runs, listen, mailbox
+        self.again: deque[Run] = deque()
+        self.active: dict[str, Run] = {}
+        self.losses: Counter[str] = Counter()
+        self.failures_in_a_row: list[Run] = []
+        self.out_of_gpu_memory = False
+
+    def suggest(self, trial_id: str) -> dict[str, Run] | str | None:
+        run = None
+        if not self.out_of_gpu_memory:
+            run = self.again.popleft() if self.again else next(self.runs, None)
+        if run is None:
+            return None if self.active else Searcher.FINISHED  # an active run may yet need another attempt
+        self.active[trial_id] = run = replace(run, state="running", error="")
+        self.listen(Report(run))
+        return {"run": run}
+
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        self.collect_progress()
+        run, ending = self.active.pop(trial_id), result["ending"]
+        if not isinstance(ending, Crash):
+            self.failures_in_a_row = []
+            self.listen(ending)
+        elif ending.cause == "gpu_memory":
+            self.out_of_gpu_memory = True
+            self.again.append(run)
+        elif ending.cause == "lost":
+            self._lose(run, ending.message)
+        elif ending.cause == "disk":
+            raise FreqdiffError(f"the disk is full ({ending.message}): free some space and run this again.")
+        else:
+            self._fail(run, ending.message)
+
+    def on_trial_complete(
+        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
+    ) -> None:
+        self.collect_progress()
+        if run := self.active.pop(trial_id, None):  # it gave no result, so its process died
+            self._lose(
+                run, "it crashed, was killed or called os._exit; if memory ran out, lower run.parallel"
+            )
+
+    def collect_progress(self) -> None:
+        waiting = self.mailbox.qsize()
+        for message in self.mailbox.get_nowait_batch(waiting) if waiting else []:
+            report = pickle.loads(message)
+            for trial_id, run in self.active.items():
+                if run.name == report.run.name:
+                    self.active[trial_id] = run if report.file else report.run
+                    self.listen(replace(report, run=self.active[trial_id]))
+
+    def _lose(self, run: Run, hint: str) -> None:
+        self.losses[run.name] += 1
+        if self.losses[run.name] < ATTEMPTS:
+            self.again.append(run)
+        else:
+            self._fail(run, f"its worker died {ATTEMPTS} times ({hint})")
+
+    def _fail(self, run: Run, cause: str) -> None:
+        self.listen(Report(replace(run, state="failed", error=cause)))
+        (failures := self.failures_in_a_row).append(run)
+        if len(failures) >= FAILURES_TO_GIVE_UP and not all(failure.exploratory for failure in failures):
+            raise FreqdiffError(f"{len(failures)} runs in a row failed, the last with {cause}")
+
+    def save(self, checkpoint_path: str) -> None:
+        """Tune's snapshots are never restored: the ledger is the record."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Searcher, ()  # Tune pickles its whole configuration as it starts
+
+
+class Ticker(tune.Callback):
+    def __init__(self, tick: Callable[[], None]) -> None:
+        self.tick, self.due = tick, 0.0
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if time.monotonic() >= self.due:  # Tune steps ten times a second, on cores that trials want
+            self.tick()
+            self.due = time.monotonic() + TICK_SECONDS
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()
+
+
+class AutoscalerWatchdog:
+    """Waits for the autoscaler, but never for a worker that will not come."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.checked = -math.inf
+        self.waiting_since: float | None = None
+        self.old_failures: set[str] = set()
+        self.failures: list[str] = []
+
+    def check(self) -> None:
+        """Raise if no trial can run now and none is likely to."""
+        now = time.monotonic()
+        if now - self.checked < SECONDS_BETWEEN_CHECKS:
+            return
+        self.checked = now
+        if self._one_trial_fits():
+            self.waiting_since = None
+        elif self.waiting_since is None:
+            self.waiting_since = now
+            # An old refusal may predate a raised quota. A new one has a new time in its line.
+            self.old_failures, self.failures = set(_section(autoscaler_status(), "Recent failures")), []
+            console.print("Waiting for the cluster to start a worker. A new machine takes several minutes.")
+        else:
+            self._judge(autoscaler_status(), (now - self.waiting_since) / 60)
+
+    def _judge(self, status: str, minutes_waited: float) -> None:
+        known = self.old_failures.union(self.failures)
+        self.failures += [line for line in _section(status, "Recent failures") if line not in known]
+        cause = f" ({self.failures[-1]})" if self.failures else ""
+        # A quota often lets one worker through and refuses the rest. That one is enough.
+        if any(not line.endswith("launching") for line in _section(status, "Pending")):
+            self.failures = []
+        if any(map(QUOTA.search, self.failures)) or len(self.failures) >= REFUSALS_TO_GIVE_UP:
+            raise FreqdiffError(
+                f"the cloud refuses to start a worker{cause}: check your GPU quota, or use another type."
+            )
+        if minutes_waited > (minutes := self.placement.settings.wait_minutes):
+            raise FreqdiffError(
+                f"no worker came in {minutes:g} minutes{cause}: see `ray monitor`, or raise run.wait_minutes."
+            )
+
+    def _one_trial_fits(self) -> bool:
+        needs = self.placement.resources.items()
+        room = sum(min(node.get(name, 0) // amount for name, amount in needs) for node in live_resources())
+        return room >= self.placement.settings.workers
+
+
+def _section(status: str, title: str) -> list[str]:
+    indented = takewhile(lambda line: line.startswith(" "), status.partition(f"\n{title}:\n")[2].splitlines())
+    return [line.strip() for line in indented if not line.startswith(" (no ")]

@@ -1,0 +1,47 @@
+"""What users see while they wait. All of it goes to stderr, which leaves stdout to results."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+# No markup: users' file names may hold square brackets.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Download:
+    """Something to fetch, announced before the first byte."""
+
+    what: str
+    source: str
+    size_bytes: int
+    licence: str
+
+    def __str__(self) -> str:
+        return f"{self.what} from {self.source} ({decimal(self.size_bytes)}; {self.licence})"
+
+
+@contextmanager
+def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yield a function that advances a bar. The bar is drawn on terminals only."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    with Progress(
+        *columns, TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    rest = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -1,0 +1,75 @@
+"""A dry run refuses what the real run would, and says what it could not check."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import as_json, refusal
+
+UNET = {
+    "block_out_channels": [8],
+    "down_block_types": ["DownBlock2D"],
+    "up_block_types": ["UpBlock2D"],
+    "norm_num_groups": 2,
+}
+WITHOUT_IMAGES = [
+    ("search --unet grey.json --weights none.safetensors", "does not exist"),
+    ("search --unet colour.json", "takes 3 channels and gives 3, but the images have 1"),
+    ("search --scheduler flow.json", "no β schedule"),
+    ("search --space band.yaml", "add floor"),
+    ("search --omit 0.01:0.02", "holds no frequency"),
+    ("search --set eval.extractor=none.py:fn", "cannot read"),
+    ("search --home file/home", "choose another --home"),
+    ("search --storage /proc/version/below", "cannot write to --storage"),
+    ("compare --operator band_pass:a=0.1,b=0.5", "add floor"),
+    ("train --operator band_pass:a=0.1,b=0.5 --out model", "add floor"),
+    ("train --operator white --out file/model", "choose another --out"),
+    ("inspect --operator band_pass:a=0.1,b=0.5", "add floor"),
+    ("reproduce table2 --corrupt 0.01:0.02", "holds no frequency"),
+]
+
+
+@pytest.fixture(autouse=True)
+def files(workplace):
+    Path("file").touch()
+    Path("colour.json").write_text(json.dumps(UNET))
+    Path("grey.json").write_text(json.dumps(UNET | {"in_channels": 1, "out_channels": 1}))
+    Path("flow.json").write_text('{"_class_name": "FlowMatchEulerDiscreteScheduler"}')
+    Path("band.yaml").write_text("family: band_pass\nparameters: {a: {low: 0.1, high: 0.2}, b: 0.5}")
+
+
+@pytest.mark.parametrize(("command", "message"), WITHOUT_IMAGES)
+def test_it_gives_the_real_runs_error_and_needs_no_download_for_it(command, message, capsys):
+    words = shlex.split(command)
+    dry = refusal(capsys, *words, "--dataset", "mnist-5k", "--dry-run")
+    assert message in dry
+    assert dry == refusal(capsys, *words, "--dataset", "mnist-5k")
+    assert message in refusal(capsys, *words, "--dataset", "fashion-mnist", "--dry-run")
+    assert not Path("freqdiff-runs/searches").exists()
+
+
+def test_it_reads_the_images_and_looks_at_earlier_work(capsys):
+    np.save("few.npy", np.random.default_rng(0).integers(256, size=(20, 8, 8), dtype=np.uint8))
+    assert "too few images" in refusal(capsys, "search", "--dataset", "few.npy", "--dry-run")
+    train = shlex.split("train --dataset mnist-5k --settings tiny.yaml --operator white --name mine --out")
+    as_json(*train, "model")
+    assert "other settings" in refusal(capsys, *train, "model", "--seed", 1, "--dry-run")
+    assert "another --name" in refusal(capsys, *train, "second", "--seed", 1, "--dry-run")
+    evaluate = "evaluate", "model", "--dataset", "mnist-5k", "--dry-run"
+    assert "check data.size" in refusal(capsys, *evaluate, "--set", "data.size=16")
+
+
+def test_it_says_what_is_left(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def left(dataset):
+        return " ".join(
+            as_json("search", "--dataset", dataset, "--family", "power_law", "--dry-run")["unchecked"]
+        )
+
+    assert "wikiart downloads" in left("wikiart")
+    assert "hf:owner/name downloads" in left("hf:owner/name")
+    assert left("mnist-5k") == "whether a trial starts, fits in memory and stays finite"
