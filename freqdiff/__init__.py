@@ -19,7 +19,7 @@ from freqdiff.api import (
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import FAMILY_NAMES
 
-# These need torch, which `freqdiff --help` should not wait for.
+# These names import torch, so they load on first use and `freqdiff --help` stays fast.
 _LAZY = {
     "Operator": "freqdiff.noise.operator",
     "Judge": "freqdiff.commands.evaluate",

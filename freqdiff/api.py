@@ -1,4 +1,4 @@
-"""The public functions. Each does what the command of its name does, and loads only what it needs."""
+"""The public Python functions. Most mirror a command, and each imports only what it needs."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ def search(
     trials: int | None = None,
     **options: Unpack[Options],
 ) -> Result:
-    """Find the best operator of a family (by default, of all), and test it against white noise.
+    """Find the best operator of one family (by default, of all families) and test it against white noise.
 
-    `objective(operator, seed)` replaces our training: it returns a score to minimise, or yields them.
+    `objective(operator, seed)` replaces the built-in training. It returns or yields scores to minimise.
     """
     _refuse_beside_a_cluster("search", options)
     from freqdiff.commands.search import Search
@@ -52,7 +52,7 @@ def compare(
     seeds: int | None = None,
     **options: Unpack[Options],
 ) -> Result:
-    """Run the confirmation alone, on any operators."""
+    """Compare the given operators on fresh seeds, as a search's confirmation does, without searching."""
     _refuse_beside_a_cluster("compare", options)
     from freqdiff.commands.compare import Compare
 
@@ -88,7 +88,7 @@ def inspect(
     out: Location | None = None,
     **options: Unpack[Options],
 ) -> Inspection:
-    """The images' spectrum, its bands of excess power, what `operator` does to it, and operators to try."""
+    """Report the images' spectrum, bands of excess power, the effect of `operator`, and operators to try."""
     from freqdiff.commands.inspect import Inspect
     from freqdiff.remote.connection import refuse_download_beside_a_cluster
 
@@ -118,7 +118,7 @@ def reproduce(
 
 @as_a_guest()
 def sample(model: Location, n: int, *, seed: int = 0, settings: Mapping[str, Any] | None = None) -> Tensor:
-    """`n` (C, H, W) images from a saved model: uint8 pictures, or values in their original units."""
+    """Draw `n` (C, H, W) images from a saved model, as uint8 pictures or values in their original units."""
     import torch
 
     from freqdiff.commands.sample import sample_batches
@@ -142,10 +142,10 @@ def load_operator(
     carry: Carry | None = None,
     images: Tensor | None = None,
 ) -> Operator:
-    """From text such as `power_law:alpha=-0.5`, a JSON file, a model's folder, or `models:/NAME@best`.
+    """Load an operator from text (`power_law:alpha=-0.5`), a JSON file, a model or `models:/NAME@best`.
 
-    `carry` says how it reaches sizes other than the one it was searched at. One that has no size yet takes
-    that of (N, C, H, W) `images`, and `data_matched` their spectrum.
+    `carry` says how the operator extends to sizes other than the one it was searched at. An operator with no
+    size yet takes the size of the (N, C, H, W) `images`, and `data_matched` also takes their spectrum.
     """
     from freqdiff.tracking.registry import find_operator
     from freqdiff.tracking.store import Store
@@ -170,7 +170,7 @@ def save_operator(operator: Operator, path: Location) -> None:
 def load_images(
     path: Location, size: int | tuple[int, int] | None = None, *, kind: Any = "auto", axes: str | None = None
 ) -> Tensor:
-    """All the images at `path` as (N, C, H, W), in sorted name order: uint8 pictures, or float values."""
+    """Load the images at `path` as (N, C, H, W), sorted by name: uint8 pictures, or float values."""
     import torch
 
     from freqdiff.data import dataset
@@ -179,7 +179,7 @@ def load_images(
 
 
 def _refuse_beside_a_cluster(command: str, options: Options) -> None:
-    """Results hold files and operators that live on the head, so only the commands are forwarded."""
+    """Raise if a cluster is up. Python calls are not forwarded, as their results would stay on the head."""
     from freqdiff.remote.connection import find_head
 
     remedy = f"run `freqdiff {command}`, call this on the head, or pass local=True to use this machine."

@@ -1,4 +1,4 @@
-"""The errors that reach users as one line."""
+"""The errors that are shown to users as a one-line message."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,15 +9,15 @@ class FreqdiffError(Exception):
 
 
 class InputError(FreqdiffError, ValueError):
-    """Something the user gave is wrong. The message names it and the remedy; the command exits with 2."""
+    """The user's input is wrong. The message names the input and the remedy; the command exits with 2."""
 
 
 class Diverged(FreqdiffError):
-    """A loss, samples or their features are no longer finite. In a trial this is an ending, not an error."""
+    """A loss, samples or their features are not finite. A trial that raises this is diverged, not failed."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`, with the nearest one as a suggestion."""
+    """Return the error for a name that is not in `known`, suggesting the nearest known name."""
     known = list(known)
     nearest = get_close_matches(str(name).lower(), known, n=1)
     remedy = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known)}."

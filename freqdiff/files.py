@@ -1,4 +1,4 @@
-"""Where freqdiff keeps things, and how it writes them so that a crash leaves nothing half done."""
+"""Standard folders, crash-safe writes, checks of output folders, and versioned JSON files."""
 
 import hashlib
 import json
@@ -13,20 +13,20 @@ from typing import Any
 from freqdiff.errors import InputError
 
 _PACKAGE = Path(__file__).parent
-# A wheel holds them inside the package, and a checkout beside it.
+# The search spaces are inside the package in a wheel, and beside the package in a checkout.
 SEARCH_SPACES = (_PACKAGE if (_PACKAGE / "search_spaces").is_dir() else _PACKAGE.parent) / "search_spaces"
 FAMILY_NAMES = sorted(path.stem for path in SEARCH_SPACES.glob("*.yaml"))
 DRAFT = ".freqdiff-draft-"
 
 
 def cache_dir() -> Path:
-    """Prepared images and reference features. Anything here can be deleted and is made again."""
+    """Return the folder of prepared images and reference features. Deleted entries are rebuilt on demand."""
     default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "freqdiff")
     return Path(os.environ.get("FREQDIFF_CACHE", default)).expanduser().absolute()
 
 
 def digest(*parts: Any) -> str:
-    """A stable hexadecimal key for JSON-like values."""
+    """Return a stable hexadecimal hash of JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -46,7 +46,7 @@ def atomically(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def folder_atomically(folder: Path) -> Iterator[Path]:
-    """Yield a path to build at. It becomes `folder`, which may be there but empty, if the block succeeds."""
+    """Yield a scratch path that becomes `folder` if the block succeeds. `folder` must be absent or empty."""
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     # A mount point cannot be replaced, and replacing the current folder would strand the user's shell.
@@ -61,7 +61,7 @@ def folder_atomically(folder: Path) -> Iterator[Path]:
 
 
 def require_empty(folder: Path) -> None:
-    """Find out now, and not after hours of work, whether `folder` can take a command's output."""
+    """Raise unless `folder` can take a command's output, so that this fails before hours of work."""
     if folder.exists() and not (folder.is_dir() and all(p.name.startswith(DRAFT) for p in folder.iterdir())):
         raise InputError(
             f"{folder} is not an empty folder, and nothing is overwritten: choose another --out."
@@ -75,13 +75,13 @@ def require_writable(folder: Path, option: str) -> None:
 
 
 def is_writable(folder: Path) -> bool:
-    """Whether it is, or could be made as, a folder that takes files. Asking makes nothing."""
+    """Return whether `folder` is writable or could be created, without creating anything."""
     nearest = next(path for path in [folder, *folder.absolute().parents] if os.path.lexists(path))
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
 def stamp(kind: str, version: int, content: Mapping[str, Any]) -> dict[str, Any]:
-    """`content` with the name and version of its stored format."""
+    """Return `content` with the name and version of its file format added."""
     return {"format": f"freqdiff-{kind}", "version": version, **content}
 
 
@@ -100,7 +100,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_stamped(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """The content of a JSON file that `stamp` marked, refusing other formats and later versions."""
+    """Read a JSON file that `stamp` marked, refusing other formats and later versions."""
     return unstamped(read_json(path), str(path), kind, version)
 
 

@@ -1,4 +1,4 @@
-"""Typed reading of what users type: YAML, and sections of named values."""
+"""Validated sections of named values, and the reading and writing of YAML."""
 
 import io
 from collections.abc import Mapping
@@ -47,7 +47,7 @@ def first_problem(error: ValidationError) -> str:
 
 
 def parse_yaml(text: str | bytes, where: str) -> Any:
-    """YAML 1.2, in which `1e-3` is a number and a repeated key is an error."""
+    """Parse YAML 1.2, in which `1e-3` is a number and a repeated key is an error."""
     try:
         return YAML(typ="safe", pure=True).load(text)
     except YAMLError as error:

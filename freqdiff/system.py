@@ -1,4 +1,4 @@
-"""This process and its machine: what we may use, and what we must leave as we found it."""
+"""This process and its machine: memory tuning, restoring global state, resource limits, head detection."""
 
 import ctypes
 import gc
@@ -17,18 +17,20 @@ import psutil
 MALLOC_OPTIONS = {-1: 256, -2: 64, -3: 32}
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-MEMORY_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller: versions 2 and 1
+# The file that holds the memory limit, by controller name: "" in cgroup v2 and "memory" in v1.
+MEMORY_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 def collect_garbage_rarely() -> None:
-    """At Python's usual pace, collection takes a quarter of the time of importing torch and its kin."""
+    """Collect garbage less often. By default, collection takes a quarter of the time of heavy imports."""
     gc.set_threshold(100_000)
 
 
 def keep_freed_memory() -> None:
-    """Or glibc hands each step's activations back to the kernel, and page faults take a sixth of the time.
+    """Stop glibc from returning each step's freed activations to the kernel.
 
-    It cannot be undone, so it is never called in a user's own process.
+    Page faults otherwise take a sixth of the time. The change cannot be undone, so it is never made in a
+    user's own process.
     """
     if sys.platform == "linux":
         for option, mebibytes in MALLOC_OPTIONS.items():
@@ -37,12 +39,13 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def as_a_guest() -> Iterator[None]:
-    """Give torch's global settings and the global generators back to the program that called us."""
+    """Restore torch's global settings and the global random generators for the calling program on exit."""
     import numpy as np
     import torch
 
     threads, benchmark = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # Ray draws from these
+    # Ray draws from both of these global generators.
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
             yield
@@ -66,7 +69,7 @@ def patched(owner: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set these for the block. Other variables are left alone, since another thread may be setting them."""
+    """Set `variables` for the block. The rest are not restored, since another thread may be setting them."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -81,12 +84,12 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def ending_new_children(first: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """On leaving, call `first`, then kill whatever descends from a child that the block started."""
+    """On exit, call `first`, then kill the child processes that the block started and their descendants."""
     earlier = set(psutil.Process().children())
     try:
         yield
     finally:
-        # Listed beforehand: once a parent has gone, its children are no longer ours to find.
+        # List the descendants before `first` runs, because they cannot be found once their parent exits.
         started = [child for child in psutil.Process().children() if child not in earlier]
         family = _with_descendants(started)
         try:
@@ -108,13 +111,13 @@ def _with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
 
 
 def usable_cores(physical: bool = True) -> int:
-    import joblib  # which knows of affinity and of a container's quota
+    import joblib  # joblib respects CPU affinity and a container's quota.
 
     return int(min(joblib.cpu_count(only_physical_cores=physical), _slurm_cores()))
 
 
 def usable_memory() -> float:
-    """In bytes. Slurm counts in mebibytes."""
+    """Return the bytes of memory that the machine, Slurm (which counts in MiB) and cgroups all allow."""
     granted = min(_slurm("MEM_PER_NODE"), _slurm("MEM_PER_CPU") * _slurm_cores()) * 2**20
     return min(psutil.virtual_memory().total, granted, *_cgroup_limits())
 
@@ -124,12 +127,12 @@ def _slurm_cores() -> float:
 
 
 def _slurm(name: str) -> float:
-    """Slurm writes 0 for no limit."""
+    """Return the limit in `SLURM_<name>`, or infinity if it is unset or 0, which Slurm uses for no limit."""
     return int(os.environ.get(f"SLURM_{name}") or 0) or math.inf
 
 
 def _cgroup_limits() -> list[int]:
-    """Those of this process's control group, and of every group above it."""
+    """Return the memory limits of this process's control group and of every group above it."""
     files = []
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
         _, controller, group = line.split(":", 2)
@@ -140,7 +143,7 @@ def _cgroup_limits() -> list[int]:
 
 
 def head_config() -> dict[str, Any] | None:
-    """The cluster file that `ray up` leaves in the head's home, with each node type's resources filled in."""
+    """Return the cluster config that `ray up` leaves on the head, with node resources filled in, or None."""
     path = Path("~/ray_bootstrap_config.yaml").expanduser()
     if not path.is_file():
         return None

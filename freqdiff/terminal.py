@@ -1,4 +1,4 @@
-"""What users see while they wait. All of it goes to stderr, which leaves stdout to results."""
+"""Progress bars and message helpers. Output goes to stderr, so that stdout holds only results."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-# No markup: users' file names may hold square brackets.
+# Markup is off because users' file names may contain square brackets.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 _MOST_NAMED = 10
@@ -16,7 +16,7 @@ _MOST_NAMED = 10
 
 @dataclass(frozen=True)
 class Download:
-    """Something to fetch, announced before the first byte."""
+    """A download, described so that it can be announced before it starts."""
 
     what: str
     source: str

@@ -1,4 +1,4 @@
-"""A function that users name as `my.py:fn`. It travels as its file's text, so a worker needs no file."""
+"""A user's function, named as `my.py:fn`. Its source travels with it, so workers do not need the file."""
 
 import hashlib
 import inspect
@@ -44,7 +44,7 @@ class UserFunction:
 
     @property
     def function(self) -> Callable[..., Any]:
-        """The file runs once in each process that asks."""
+        """Return the named function, running its file once per process."""
         defined = _run(self)
         if not callable(function := defined.get(self.name)):
             functions = [name for name, value in defined.items() if inspect.isfunction(value)]
@@ -52,7 +52,7 @@ class UserFunction:
         return function
 
     def line_of(self, error: BaseException) -> int:
-        """The last line of this file that `error` passed through, or 0."""
+        """Return the last line number of the user's file in the traceback of `error`, or 0."""
         frames = traceback.extract_tb(error.__traceback__)
         return next((frame.lineno or 0 for frame in frames[::-1] if frame.filename == str(self.path)), 0)
 
@@ -68,9 +68,9 @@ class UserFunction:
 def _run(source: UserFunction) -> dict[str, Any]:
     module = ModuleType(f"freqdiff_user_{source.fingerprint}")
     module.__file__ = str(source.path)
-    sys.modules[module.__name__] = module  # where dataclasses look for it
+    sys.modules[module.__name__] = module  # Dataclasses look their module up in sys.modules.
     try:
-        # Compiled here and not imported: a quick edit can leave Python's cached bytecode in force.
+        # Compile the source directly, because an import can reuse stale bytecode after a quick edit.
         with patched(sys, "path", [str(source.path.parent), *sys.path]):
             exec(compile(source.code, str(source.path), "exec"), vars(module))
     except (Exception, SystemExit) as error:

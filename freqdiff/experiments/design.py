@@ -1,4 +1,4 @@
-"""What an experiment is: conditions to train under, and what it makes of their scores."""
+"""The parts that all experiments share: their conditions, their interface and their written results."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,11 +23,12 @@ from freqdiff.training.trial import Task
 
 @dataclass(frozen=True)
 class Arm:
-    """One condition, which is trained once for each seed."""
+    """One experimental condition, which is trained once for each seed."""
 
     spec: str
     band: BandSettings = field(default_factory=BandSettings)
-    extra_evals: Mapping[str, EvalSpec] = field(default_factory=dict)  # by the prefix of their scores' names
+    # Further evaluations of the same samples, keyed by the prefix of their score names.
+    extra_evals: Mapping[str, EvalSpec] = field(default_factory=dict)
 
     @property
     def group(self) -> str:
@@ -37,7 +38,10 @@ class Arm:
         return [run for run in runs if (run.spec, run.group) == (self.spec, self.group)]
 
     def scores(self, runs: Sequence[Run], metric: str, scale: str = "") -> Scores | None:
-        """On the test scale of the metric `scale`, if given. None if fewer than two seeds finished."""
+        """Return the seeds' scores, or None if fewer than two seeds finished.
+
+        If `scale` names a metric, the scores are put on the scale that it is tested on (logs for FID).
+        """
         values = [run.final(metric) for run in self.among(runs)]
         found = Scores.of([None if value is None else on_test_scale(scale, value) for value in values])
         return found if found.seeds > 1 else None
@@ -45,7 +49,7 @@ class Arm:
 
 @dataclass(frozen=True)
 class Reproduction:
-    """What an experiment found. The command adds where it is kept."""
+    """An experiment's tables, notes and figures. The command fills in `folder` and `tracking_uri`."""
 
     title: str
     sheets: Sequence[Sheet] = field(repr=False)
@@ -84,7 +88,7 @@ class Reproduction:
 
     @property
     def _to_read(self) -> list[Sheet]:
-        """A sheet with no heading is a figure's data, which goes only into the CSV."""
+        """Return the sheets to display. One with no heading is a figure's data, and goes only to the CSV."""
         return [sheet for sheet in self.sheets if sheet.heading]
 
 
@@ -95,18 +99,18 @@ class Experiment(ABC):
 
     @abstractmethod
     def arms(self, protocol: Protocol | None) -> list[Arm]:
-        """`protocol` is None for a plan, which is made before the images are read and only counts them."""
+        """Return the conditions. `protocol` is None when planning, before the images have been read."""
 
     @abstractmethod
     def outcome(
         self, protocol: Protocol, runs: Sequence[Run], grids: Mapping[str, Path | None]
     ) -> Reproduction:
-        """`grids` holds each run's samples, by its name."""
+        """Turn the runs into tables and figures. `grids` maps each run's name to its sample grid."""
 
 
 @dataclass(frozen=True)
 class TasksByGroup:
-    """All conditions in one Ray Tune experiment, so that no slot waits for the end of a condition."""
+    """Sends each run to its condition's task, so all share one Ray Tune experiment and no worker idles."""
 
     tasks: Mapping[str, Task]
 

@@ -65,7 +65,7 @@ class Figure2(Experiment):
 
 
 def forward_figure(panels: Mapping[str, tuple[Tensor, Tensor]], pictures: bool) -> Figure:
-    """For each noise, (T, C, H, W) frames over their (T, H, W) power spectra, and those along the radius."""
+    """Draw, for each noise, the (T, C, H, W) frames, their (T, H, W) power spectra and radial profiles."""
     count = len(FORWARD_TIMESTEPS)
     figure = Figure(figsize=(13, 3.1 * len(panels)), layout="constrained")
     for row, (title, (frames, spectra)) in zip(

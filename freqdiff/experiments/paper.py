@@ -1,4 +1,4 @@
-"""The figures that Jiralerspong et al. print: each a mean and its standard error over three seeds."""
+"""The values that Jiralerspong et al. report, each a mean and its standard error over three seeds."""
 
 import re
 
@@ -8,7 +8,7 @@ from freqdiff.metrics.significance import Scores
 SEEDS = 3
 GAMMAS = 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9
 
-# A line for each γl: FID, its error, KID, its error.
+# Each line is one γl and holds FID, its standard error, KID and its standard error.
 _TABLE_1 = {
     "MNIST": """
         0.2624 0.2184 7.90e-4 6.85e-4
@@ -70,7 +70,7 @@ _SPELLINGS = {
 }
 
 BANDS = tuple(Band(tenth / 10, (tenth + 1) / 10) for tenth in range(1, 9))
-# On MNIST, a line for each band: FID and KID under white noise, then with the band omitted.
+# Each line is one band on MNIST: FID and KID with their errors under white noise, then with the band omitted.
 _TABLE_2 = """
     3.2273 8.50e-3 0.0114 3.13e-5  2.7572 3.56e-2 0.0095 1.47e-4
     3.6601 4.43e-3 0.0132 1.67e-5  3.0416 4.47e-2 0.0107 1.79e-4
@@ -83,7 +83,7 @@ _TABLE_2 = """
 
 
 def counterpart(dataset: str) -> str | None:
-    """Which of the paper's sets a data set of this name is, if any."""
+    """Return the paper's name for this data set, or None if the paper does not use it."""
     return next((name for name, pattern in _SPELLINGS.items() if re.search(pattern, dataset.lower())), None)
 
 

@@ -24,7 +24,7 @@ from freqdiff.training.records import WHITE, Run
 
 CLEAN = Arm(WHITE)
 FIGURE_4_BAND = Band(0.5, 0.6)
-# Each method: whether its model omits the band, and the prefix of its scores.
+# Each method maps to whether its model omits the band, and to the prefix of its score names.
 METHODS = {
     "white": (False, ""),
     "omit": (True, "unrefilled_"),
@@ -65,7 +65,7 @@ class Table2(Experiment):
             *_summary(fid, gains),
         ]
         shown = pairs.get((FIGURE_4_BAND, 1.0)) or next(iter(pairs.values()))
-        # The samples are the first seed's, and never the luckiest's.
+        # Show the samples of the first seed that completed, so that the figure is not cherry-picked.
         samples = (
             next((grids[run.name] for run in arm.among(runs) if run.state == "complete"), None)
             for arm in shown
@@ -105,7 +105,10 @@ def _mean(row: dict[str, Cell], method: str) -> float | None:
 
 
 def _excess(white: Cell, clean: Scores | None) -> float | None:
-    """None where it is lost in the seeds' noise, and a share of it would mean nothing."""
+    """Return white noise's FID above the clean model's, or None if that is within two standard errors.
+
+    A percentage of an excess that is lost in seed noise would mean nothing.
+    """
     if not (isinstance(white, Scores) and clean):
         return None
     return excess if (excess := white.mean - clean.mean) > 2 * math.hypot(white.error, clean.error) else None

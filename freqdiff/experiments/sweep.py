@@ -1,4 +1,4 @@
-"""Table 1 and Figure 3: Eq. 12's two bands, with γl from 0.1 to 0.9."""
+"""Table 1 and Figure 3: sweeps of Eq. 12's two-band noise over γl from 0.1 to 0.9, and their tests."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -130,7 +130,10 @@ class Figure3(Table1):
 
 
 def _against_baseline(estimates: Sequence[Scores | None]) -> list[tuple[float | None, str]]:
-    """Holm's p and a verdict for each γl. Seeds that survived a divergence are no fair sample."""
+    """Return the Holm-adjusted p and a verdict for each γl against the baseline.
+
+    If any seed on either side diverged, no test is made, because the surviving seeds are a biased sample.
+    """
     by_gamma = dict(zip(paper.GAMMAS, estimates, strict=True))
     base = by_gamma.pop(BASELINE)
 
@@ -154,7 +157,7 @@ def _beside(sheet: Sheet, printed: Sequence[Scores]) -> Sheet:
     rows: list[Mapping[str, Cell]] = [
         {**row, title: value} for row, value in zip(sheet.rows, printed, strict=True)
     ]
-    if sheet.heading == "FID":  # its KIDs are rounded too far to test
+    if sheet.heading == "FID":  # The paper's KIDs are rounded too coarsely to test.
         rows = [
             {**row, f"{title} p": p} for row, (p, _) in zip(rows, _against_baseline(printed), strict=True)
         ]
@@ -170,20 +173,20 @@ def _findings(title: str, sheet: Sheet) -> str:
 
 
 def welch_p_value(*sides: Scores) -> float:
-    """Two-sided, from two means and their standard errors, which is all that a paper's table gives."""
+    """Return Welch's two-sided p from two means and standard errors, which is all that the paper reports."""
     moments = [value for side in sides for value in (side.mean, side.error * side.seeds**0.5, side.seeds)]
     return float(np.nan_to_num(ttest_ind_from_stats(*moments, equal_var=False).pvalue, nan=1))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding among them all is the level they are tested at."""
+    """Return Holm-adjusted p-values, which bound the chance of any false finding among all the tests."""
     order = np.argsort(p_values)
     adjusted = np.maximum.accumulate(np.array(p_values)[order] * np.arange(len(order), 0, -1)).clip(max=1)
     return adjusted[np.argsort(order)].tolist()
 
 
 def sweep_figure(curves: Mapping[str, Sequence[Cell]]) -> Figure:
-    """FID against γl, a panel for each curve since their scales differ."""
+    """Plot FID against γl, with one panel for each curve because their scales differ."""
     figure = Figure(figsize=(5 * len(curves), 3.4), layout="constrained")
     for plot, (title, cells) in zip(
         figure.subplots(1, len(curves), squeeze=False).flat, curves.items(), strict=True

@@ -1,1 +1,1 @@
-"""What a search found, as sentences, plots and one report."""
+"""The result of a search or comparison, as sentences, tables, plots and an HTML report."""

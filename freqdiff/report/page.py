@@ -1,4 +1,4 @@
-"""The report folder: one self-contained page, with its figures and tables beside it."""
+"""The report folder: a self-contained HTML page, its figures and tables, and files that repeat the job."""
 
 import json
 import platform
@@ -45,7 +45,7 @@ def write_report(result: Result, confirmations: Sequence[Run]) -> None:
 
 
 def repeat_files(dataset: str, settings: Settings, command: str, *flags: str) -> dict[str, str]:
-    """The files that repeat a job. They spell out its settings, since a preset may change later."""
+    """Return the files that repeat a job. They list its settings in full, since a preset may change."""
     line = shlex.join(["freqdiff", command, "--dataset", dataset, *flags, "--settings", "settings.yaml"])
     versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
     return {

@@ -1,4 +1,4 @@
-"""The figures. They use no pyplot state, so any thread may draw them."""
+"""The figures of reports and inspections. They use no pyplot state, so any thread may draw them."""
 
 import io
 import math
@@ -30,12 +30,12 @@ from freqdiff.training.records import WHITE, Run
 
 TRIAL_COLOUR, CANDIDATE_COLOUR, WHITE_COLOUR, DATA_COLOUR = "#3b6fb6", "#d9480f", "#6c757d", "#2b8a3e"
 RADIUS_LABEL = "radius (0 is DC, 1 the corner)"
-SIZE_SHOWN = 32, 32  # where a user's own objective keeps its size to itself
+SIZE_SHOWN = 32, 32  # Weights are drawn at this size when a user's objective does not declare one.
 FORWARD_TIMESTEPS = 0, 50, 100, 200, 350, 500, 999
 
 
 def weights_png(operator: Operator, size: Size | None) -> bytes:
-    """w in the frequency plane and along the radius, and one draw of its noise, at the last timestep."""
+    """Return a PNG of w in the frequency plane, its radial profile and a noise draw, at the last timestep."""
     w = operator.weights(*size or SIZE_SHOWN)
     figure = Figure(figsize=(8, 2.8))
     figure.subplots_adjust(left=0.02, right=0.98, top=0.78, bottom=0.18)
@@ -53,9 +53,9 @@ def weights_png(operator: Operator, size: Size | None) -> bytes:
 
 
 def overview(result: Result, spectrum: Spectrum | None) -> Figure:
-    """The score against each parameter, w over the data's spectrum, and samples side by side.
+    """Plot the score against each parameter, w over the data's spectrum, and samples side by side.
 
-    Of several families, only the candidate's gets its parameters shown.
+    If several families were searched, only the parameters of the candidate's family are shown.
     """
     families = list(dict.fromkeys(axis.family for axis in result.axes))
     winner = next((run.group for run in result.trials if run.spec == result.candidate_spec), None)
@@ -90,7 +90,7 @@ def overview(result: Result, spectrum: Spectrum | None) -> Figure:
 
 
 def forward_process(operators: Mapping[str, Operator], image: np.ndarray) -> Figure:
-    """One stored (C, H, W) image drowning under each operator, from the same white draw."""
+    """Show one (C, H, W) data set image being noised by each operator, from the same white-noise draw."""
     clean = to_signal(torch.tensor(image))[None]
     figure = Figure(figsize=(11, 1.95 * len(operators)), layout="constrained")
     rows = figure.subfigures(len(operators), squeeze=False).flat
@@ -121,7 +121,7 @@ def inspection_figure(
 
 
 def diffused(clean: Tensor, operator: Operator, t: int, seed: int = 0) -> Tensor:
-    """Eq. 4's x_t, under DDPM's schedule."""
+    """Return x_t of Eq. 4 under DDPM's schedule."""
     sigma = float(sigma_of_timestep(t))
     noise = operator.noise_like(clean, generator=torch.Generator().manual_seed(seed), t=t)
     return (clean + sigma * noise) / (1 + sigma**2) ** 0.5
@@ -175,7 +175,10 @@ def _mark_trials(plot: Axes, result: Result, runs: Sequence[Run], x_of: Callable
 
 
 def _white_band(result: Result) -> tuple[float, float, float] | None:
-    """White's own trial, give or take twice the spread that confirmation measured in an operator's lead."""
+    """Return white noise's trial score and a band around it, or None if that trial has no score.
+
+    The band is ± 2 standard deviations of the per-seed difference that confirmation measured.
+    """
     white = result.trials[0].score
     if white is None:
         return None
@@ -221,8 +224,9 @@ def png(figure: Figure) -> bytes:
 
 
 def save_figure(figure: Figure, stem: Path) -> bytes:
-    """Write it as PNG and PDF, and return the PNG."""
+    """Write the figure as PNG and PDF, and return the PNG."""
     stem.with_suffix(".png").write_bytes(picture := png(figure))
-    figure.set_layout_engine("none")  # keeps the layout just found, which is half the work
+    # Reuse the layout from the PNG, since computing it is half the work of saving.
+    figure.set_layout_engine("none")
     figure.savefig(stem.with_suffix(".pdf"))
     return picture

@@ -1,4 +1,4 @@
-"""All that a finished search or comparison has to say. `as_json` is what `--json` prints."""
+"""The result of a finished search or comparison. `Result.as_json` is what `--json` prints."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,8 @@ from freqdiff.training.records import WHITE, Run
 WHITE_TITLE, INCUMBENT_TITLE = "white noise", "the holder of best"
 CANDIDATE_FILE = "candidate.json"
 Value = TypeVar("Value")
-LEAST_LEARNT = 0.1  # of the way from untrained noise to real images
+# Models learnt too little if they close less than this share of the gap from untrained noise to real images.
+LEAST_LEARNT = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Edge:
-    """A bound of the space that the candidate lies at."""
+    """A bound of the search space that the candidate lies at or near."""
 
     parameter: str
     bound: str  # `low` or `high`
@@ -38,26 +39,27 @@ class Edge:
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """A comparison has no trials, and so lacks what is about a candidate."""
+    """The outcome of a search or comparison. Properties such as `candidate` raise for a comparison."""
 
     name: str
     protocol: AnyProtocol
-    operators: Mapping[str, Operator]  # by spec, each with the size and recipe that it was tried under
-    duels: list[Comparison]  # in a search, the first is the candidate against white noise
-    samples: Mapping[str, Path]  # a grid for each operator worth showing
+    # Operators are keyed by spec, and each records the size and recipe that it was tried under.
+    operators: Mapping[str, Operator]
+    duels: list[Comparison]  # In a search, the first is the candidate against white noise.
+    samples: Mapping[str, Path]  # the sample grid of each operator that the report shows
     floors: Mapping[str, float]  # for each split, the score of real training images
     untrained: float | None  # the test score of Gaussian noise with the images' spectrum
     tracking_uri: str
     report: Path
     trials: list[Run] = field(default_factory=list)
     candidate_spec: str = WHITE
-    best_spec: str | None = None  # the incumbent after this search, if the registry could be asked
+    best_spec: str | None = None  # the incumbent after this search; None if the registry was unreachable
     axes: Sequence[Axis] = ()
     edges: Sequence[Edge] = ()
 
     @property
     def operator(self) -> Operator:
-        """The one to train with, which is white noise until something has beaten it."""
+        """Return the operator to train with, which is white noise until another operator has beaten it."""
         return self._of_a_search(self.operators[self.chosen_spec])
 
     @property
@@ -66,7 +68,7 @@ class Result:
 
     @property
     def candidate(self) -> Operator:
-        """The search's challenger, which `verdict` is about."""
+        """Return the operator that the search put forward, which `verdict` is about."""
         return self._of_a_search(self.operators[self.candidate_spec])
 
     @property
@@ -79,7 +81,7 @@ class Result:
 
     @property
     def best(self) -> Operator | None:
-        """What `model_uri` loads, or None if the tracking server could not be reached."""
+        """Return the operator that `model_uri` loads, or None if the tracking server was unreachable."""
         return self._of_a_search(self.operator if self.best_spec else None)
 
     @property
@@ -96,7 +98,7 @@ class Result:
 
     @property
     def chosen_spec(self) -> str:
-        """The registry's `best`, or what these comparisons would make it."""
+        """Return the spec of the registry's `best` or, if unknown, the one that these comparisons imply."""
         if self.best_spec or not self.trials or self.verdict != "better":
             return self.best_spec or WHITE
         met = next(
@@ -120,7 +122,7 @@ class Result:
 
     @property
     def compared(self) -> dict[str, Operator]:
-        """The operators worth showing."""
+        """Return the operators to show: a search's candidate and white noise, or all in a comparison."""
         specs = [self.candidate_spec, WHITE] if self.trials else [side.operator for side in self.sides]
         return {spec: self.operators[spec] for spec in specs}
 

@@ -24,7 +24,7 @@ class Sheet:
     rows: Sequence[Mapping[str, Cell]]
 
     def texts(self) -> list[list[str]]:
-        """The header, then each row."""
+        """Return the header and then each row, as text."""
 
         def text(cell: Cell) -> str:
             return "–" if cell is None else f"{cell:.3g}" if isinstance(cell, float) else str(cell)
@@ -37,7 +37,7 @@ class Sheet:
 
 
 def records(sheets: Sequence[Sheet]) -> list[dict[str, float | str | None]]:
-    """Sheets with the same first column side by side. An estimate takes two columns, the second `…_se`."""
+    """Join sheets that share a first column. A `Scores` cell becomes two columns: its mean and `…_se`."""
     merged = []
     for parts in zip(*(sheet.rows for sheet in sheets), strict=True):
         record: dict[str, float | str | None] = {}
@@ -63,19 +63,19 @@ def runs_table(runs: Sequence[Run]) -> pa.Table:
 
 
 def _parameters(run: Run) -> dict[str, float]:
-    """A user's function may call a parameter what we call a column."""
+    """Return the operator's parameters, prefixing any that a user's function named like a fixed column."""
     taken = {"number", "role", "split", "state", "operator", "family", "seed", "seconds", *run.curves}
     return {f"parameter_{name}" if name in taken else name: v for name, v in run.operator.parameters.items()}
 
 
 def table_of(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
-    """With every column that any row has."""
+    """Build a table with every column that any row has."""
     columns = dict.fromkeys(name for row in rows for name in row)
     return pa.table({name: [row.get(name) for row in rows] for name in columns})
 
 
 def latex_table(result: Result) -> str:
-    """One row a duel. Needs the booktabs package."""
+    """Return a LaTeX table with one row for each comparison. It needs the booktabs package."""
     metric, comparison = result.metric.upper(), result.duels[0]
     tails = comparison.errors.shared_by(comparison.looks)
     caption = (

@@ -1,4 +1,4 @@
-"""Findings as sentences: the terminal, the report and the registry all say the same."""
+"""A result as sentences, shared so that the terminal, the report and the registry all say the same."""
 
 import math
 import re
@@ -21,7 +21,7 @@ def outcome(run: Run, metric: str) -> str:
 
 
 def change(metric: str, difference: float) -> str:
-    """A difference on the test scale, as people read it."""
+    """Format a difference on the test scale: as a percentage for FID, and as it is for other metrics."""
     return f"{100 * math.expm1(difference):+.1f} %" if metric == "fid" else f"{difference:+.3g}"
 
 
@@ -49,7 +49,7 @@ def mean_name(metric: str) -> str:
 
 
 def verdict_lines(result: "Result") -> list[str]:
-    """A search's decision, and then the evidence for it."""
+    """Return the decision, if the result is a search's, and then the evidence."""
     if not result.trials:
         return evidence(result)
     return [
@@ -77,7 +77,7 @@ def decision(result: "Result") -> str:
 
 
 def limits(result: "Result") -> list[str]:
-    """What a reader should know before acting on the verdict."""
+    """Return the caveats that a reader should know before acting on the verdict."""
     lines = [
         f"The candidate's {edge.parameter} is at the edge of the space, so a better operator may lie beyond: "
         f"in a space file, set its {edge.bound} {'below' if edge.bound == 'low' else 'above'} {edge.value:g}."
@@ -110,7 +110,7 @@ def measured(result: "Result", split: str) -> str:
 
 
 def plain(text: str) -> str:
-    """`text` as Markdown that shows it unchanged."""
+    """Escape `text` so that Markdown shows it unchanged."""
     return re.sub(r"[\\`*_\[\]<>&#~|$]", lambda match: f"&#{ord(match[0])};", text)
 
 

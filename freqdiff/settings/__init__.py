@@ -1,1 +1,1 @@
-"""Every setting, the presets, and how what users type is laid over them."""
+"""The settings, their presets, and the options with which users override them."""

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 Location = str | Path
 TRAINING = "search", "compare", "train", "reproduce"
 ON_IMAGES = *TRAINING, "evaluate", "inspect"
-WITH_BANDS = tuple(command for command in ON_IMAGES if command != "reproduce")  # it has its own --corrupt
+# `reproduce` is left out because it has its own --corrupt.
+WITH_BANDS = tuple(command for command in ON_IMAGES if command != "reproduce")
 FOLLOWING_A_CLUSTER = *TRAINING, "export", "ui", "stop"
 
 
@@ -16,11 +17,11 @@ FOLLOWING_A_CLUSTER = *TRAINING, "export", "ui", "stop"
 class Flag:
     help: str
     metavar: str = ""
-    type: Any = str  # as typed on the command line; `bool` is a switch
+    type: Any = str  # the type on the command line; `bool` makes a switch
     commands: tuple[str, ...] = TRAINING
-    setting: str = ""  # the one that it stands for
-    repeated: bool = False  # whether the next commands that we suggest need it too
-    copied: Literal["by content", "by place", None] = None  # how a path that it names reaches a head
+    setting: str = ""  # the dotted setting that this flag sets, if any
+    repeated: bool = False  # whether suggested follow-up commands repeat this flag
+    copied: Literal["by content", "by place", None] = None  # how its path is sent to a cluster's head
 
 
 # fmt: off

@@ -38,7 +38,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested values under dotted keys, as `--set` writes them."""
+    """Flatten nested values to dotted keys, as `--set` writes them."""
     flat = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
@@ -49,7 +49,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """`key=value` texts, each value read as YAML."""
+    """Parse `key=value` texts, reading each value as YAML."""
     values = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -76,7 +76,7 @@ def from_preset(preset: str, changes: Mapping[str, Any]) -> Settings:
     settings = override(preset_settings(preset), changes)
     if not settings.own.unet:
         network = settings.network
-        # Refused here and not in the section, so that a model that was saved with such groups still opens.
+        # This check is not in NetworkSettings, so that models already saved with such groups still load.
         if network.groups in network.widths:
             raise InputError(
                 f"network.groups={network.groups} leaves one channel a group, and normalising that removes "
@@ -87,21 +87,21 @@ def from_preset(preset: str, changes: Mapping[str, Any]) -> Settings:
         preset_settings(p).network for p in PRESETS
     ]:
         raise InputError("network.* settings describe our network, and --unet replaces it: edit its config.")
-    # A preset's training is tuned to our small network, and would wreck trained weights.
+    # A preset's training is tuned for the small built-in network, and would ruin pretrained weights.
     rate = min(preset_settings(preset).train.lr, 1e-4 if settings.own.weights else 5e-4)
     stock = {"train.optimizer": "adam", "train.lr": rate, "train.as_sampled": False}
     return override(preset_settings(preset), stock | flatten(changes))
 
 
 def override(settings: Settings, changes: Mapping[str, Any]) -> Settings:
-    """`settings` with `changes`, which may be nested or dotted."""
+    """Return `settings` with `changes` applied. The changes may be nested or use dotted keys."""
     values = settings.model_dump()
     known = flatten(values)
     for key, value in flatten(changes).items():
         if key in values and key not in known and value is None:
-            continue  # a section of a file whose lines are all commented out
+            continue  # YAML reads a section as None when all of its lines are commented out.
         if key not in known:
-            # `steps=800` means some section's steps, which no spelling distance would find.
+            # A bare `steps` means a key such as `train.steps`, which spelling distance would not suggest.
             same_ending = [name for name in known if name.endswith(f".{key}")]
             raise unknown("setting", key, same_ending or known)
         if isinstance(value, bool) and not isinstance(known[key], bool):

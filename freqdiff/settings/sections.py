@@ -1,4 +1,4 @@
-"""The settings, by section. The defaults here are the `standard` preset's."""
+"""The settings by section, and the reading of users' diffusers configs. Defaults are preset `standard`."""
 
 import json
 import re
@@ -17,7 +17,8 @@ from freqdiff.user_code import names_a_file
 
 UNET_FILES = "unet/config.json", "config.json"
 SCHEDULER_FILES = "scheduler/scheduler_config.json", "scheduler_config.json"
-OWN_TARGET = "freqdiff_"  # begins an exported prediction_type that no stock sampler may take for ε
+# An exported prediction_type gets this prefix if the recipe has its own target, so no sampler takes it for ε.
+OWN_TARGET = "freqdiff_"
 DDPM_KEYS = (
     "num_train_timesteps",
     "beta_start",
@@ -32,11 +33,11 @@ DDPM_KEYS = (
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 MOST_SAMPLER_STEPS = 1000  # one for each timestep
-FIRST_STOP, STOP_GROWTH = 4, 1.6  # confirmation looks after 4, 6, 10, 16, ... seeds
+FIRST_STOP, STOP_GROWTH = 4, 1.6  # Confirmation tests after 4, 6, 10, 16, ... seeds.
 
 
 class OwnSettings(Section):
-    """A config may come as a file or a folder. It is kept as JSON, so that a saved model needs neither."""
+    """The user's U-Net, scheduler and weights. Configs are kept as JSON, so saved models need no files."""
 
     unet: str | None = None
     scheduler: str | None = None
@@ -52,7 +53,7 @@ class OwnSettings(Section):
             for key, names in ("unet", UNET_FILES), ("scheduler", SCHEDULER_FILES):
                 if not values.get(key) and _is_path(given) and Path(given).expanduser().is_dir():
                     values[key] = _file_in(Path(given).expanduser(), names)
-        # Trained weights mean nothing under another schedule, so those inside a pipeline bring its own.
+        # Weights are valid only under their training schedule, so use the scheduler of their pipeline.
         weights = values.get("weights")
         if (
             not values.get("scheduler")
@@ -93,9 +94,9 @@ class OwnSettings(Section):
 
 
 def as_setting(given: Any) -> Any:
-    """From Python a config may be a mapping, or the diffusers object that has one."""
+    """Return a config mapping, or a diffusers object's config, as JSON. Other values pass unchanged."""
     if hasattr(given, "config") and not isinstance(given, Mapping):
-        # Its config names no class until it is saved.
+        # A diffusers config does not name its class until it is saved.
         given = {**given.config, "_class_name": type(given).__name__}
     return (
         json.dumps(dict(given), default=lambda array: array.tolist()) if isinstance(given, Mapping) else given
@@ -103,7 +104,7 @@ def as_setting(given: Any) -> Any:
 
 
 def with_scheduler_as_ddpm(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings from before model format 4, when any scheduler trained as DDPM's with these of its keys."""
+    """Upgrade settings from before model format 4, when every scheduler trained as DDPM with `DDPM_KEYS`."""
     own = dict(settings.get("own", {}))
     if own.get("scheduler"):
         config = {key: value for key, value in json.loads(own["scheduler"]).items() if key in DDPM_KEYS}
@@ -112,7 +113,7 @@ def with_scheduler_as_ddpm(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def pipeline_around(path: Path) -> Path | None:
-    """The diffusers pipeline that `path` is, or whose network it is."""
+    """Return the diffusers pipeline folder that `path` is, or whose network `path` is, or None."""
     path = path.expanduser().resolve()
     folders = [path, *path.parents[: 2 if path.is_file() else 1]]
     return next((folder for folder in folders if (folder / "model_index.json").is_file()), None)
@@ -143,8 +144,8 @@ def _config_text(given: Any, names: tuple[str, ...]) -> str | None:
     if not isinstance(config, dict):
         raise ValueError(f"{path or 'the config'} should hold an object, as diffusers saves it.")
     if str(config.get("prediction_type")).startswith(OWN_TARGET):
-        del config["prediction_type"]  # the recipe is a setting of its own
-    # Its other private keys say where and when it was saved, which moves no score.
+        del config["prediction_type"]  # The `recipe` setting already determines this target.
+    # Drop the other private keys: they record where and when the config was saved, and affect no score.
     return json.dumps({k: v for k, v in config.items() if k == "_class_name" or k[:1] != "_"}, sort_keys=True)
 
 
@@ -200,7 +201,7 @@ class EvalSettings(Section):
 
     @property
     def pretrained(self) -> str | None:
-        """The extractor of ours whose weights are needed."""
+        """Return the built-in extractor whose weights are needed, or None if the user supplies one."""
         return None if names_a_file(self.extractor) else self.extractor
 
     @property
@@ -227,7 +228,7 @@ class SearchSettings(Section):
 
 
 class ConfirmSettings(Section):
-    seeds: int | None = Field(default=None, ge=0)  # None adds seeds until there is a decision
+    seeds: int | None = Field(default=None, ge=0)  # None adds seeds until there is a decision.
     max_seeds: int = Field(default=16, ge=2)
     margin: float = Field(default=0.03, gt=0, lt=1)
     control_trials: int = Field(default=4, ge=0)
@@ -246,7 +247,7 @@ class ConfirmSettings(Section):
 
     @property
     def stops(self) -> list[int]:
-        """The seed counts at which to look at the scores. Each look costs some of the error rate."""
+        """Return the seed counts at which to test the scores. Each test spends part of the error rate."""
         if self.seeds is not None:
             return [self.seeds]
         stops = [FIRST_STOP]
@@ -256,7 +257,7 @@ class ConfirmSettings(Section):
 
 
 class RunSettings(Section):
-    """How the work is carried out. None of these starts a new search."""
+    """How the work is carried out. Changing these settings does not start a new search."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cores: Count | None = None
@@ -320,7 +321,7 @@ class Settings(Section):
         return self.launcher == "train" or self.run.workers > 1
 
     def scored(self) -> dict[str, Any]:
-        """The settings that move a score. The `data` section counts through the images it prepares."""
+        """Return the settings that affect a score. `data` is left out: the images' fingerprint covers it."""
         values = self.model_dump(mode="json", include={"recipe", "network", "train", "eval", "band"})
         values["own"] = self.own.model_dump(include={"unet", "scheduler"}, exclude_none=True)
         values["eval"] |= {

@@ -1,1 +1,1 @@
-"""The one training loop, the trial around it, and the saved model."""
+"""The training loop, the trials that run it or a user's objective, and saved and exported models."""

@@ -1,4 +1,4 @@
-"""A network with the process that it was trained on: built from settings, sampled, saved and loaded."""
+"""A network with its diffusion process: building, checking, sampling, saving and loading."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ WEIGHTS_FILE = "weights.safetensors"
 SPECTRUM_FILE = "spectrum.safetensors"
 PIXELS_A_BATCH = {"cpu": 100 * 32 * 32, "cuda": 1000 * 32 * 32}
 
-# diffusers takes seconds to import, and a driver needs it only to check a user's own configs.
+# diffusers is imported inside functions: it is slow to load, and a driver needs it only for users' configs.
 
 Weights = dict[str, np.ndarray]
 
@@ -53,10 +53,10 @@ class Model:
     network: nn.Module
     process: Process
     settings: Settings
-    units: Units | None = None  # of a saved model whose data is not pictures
+    units: Units | None = None  # set only for a saved model whose data is not pictures
 
     def batches(self, count: int, seed: int, steps: int, share: slice = slice(None)) -> Iterator[Tensor]:
-        """`count` signals in all, on the network's device. `share` picks one worker's batches."""
+        """Yield `count` samples in batches, on the network's device. `share` picks one worker's batches."""
         device = next(self.network.parameters()).device
         shape = self.process.spectrum.mean.shape
         diffusion, timesteps = self.process.on(device), self.process.timesteps(steps)
@@ -75,7 +75,7 @@ class Model:
             yield signal
 
     def images(self, signal: Tensor) -> Tensor:
-        """What users get, on the CPU: uint8 pictures, or values in their original units."""
+        """Convert samples to the user's format on the CPU: uint8 pictures, or values in original units."""
         band = self.settings.band
         images = Postprocess(self.units is None, band.omitted, band.refill)(signal).cpu()
         return torch.from_numpy(self.units.restore(images.numpy())) if self.units else images
@@ -85,7 +85,7 @@ class Model:
 
     @classmethod
     def load(cls, folder: Path, settings: Settings, device: torch.device) -> Self:
-        """`settings` are the model's own, perhaps with another sampler."""
+        """Load a saved model. `settings` must be those it was saved with, though the sampler may differ."""
         try:
             spectrum = Spectrum(**load_file(folder / SPECTRUM_FILE))
             network = new_network(settings, len(spectrum.mean), device)
@@ -111,7 +111,7 @@ class Model:
 def save_model(
     folder: Path, ending: Report, operator: Operator, spectrum: Spectrum, about: dict[str, Any]
 ) -> None:
-    """The folder appears whole or not at all. If it is there already, it must be empty."""
+    """Write the model's folder atomically. If `folder` already exists, it must be empty."""
     with folder_atomically(folder) as draft:
         write_operator(operator, draft / OPERATOR_FILE)
         write_json(draft / MODEL_FILE, stamp(*FORMAT, about))
@@ -126,7 +126,7 @@ def save_model(
 
 
 def read_about(folder: Path) -> dict[str, Any]:
-    """A saved model's settings and origin."""
+    """Read a saved model's settings and origin, upgrading older formats."""
     if not (folder / MODEL_FILE).is_file():
         raise InputError(f"{folder} is not a model: give the folder that `freqdiff train --out` wrote.")
     content = read_json(folder / MODEL_FILE)
@@ -146,7 +146,7 @@ def new_process(settings: Settings, operator: Operator, spectrum: Spectrum, pict
 
 
 def read_scheduler(settings: Settings) -> tuple[Schedule, str, Clip | None]:
-    """The schedule, what the network predicts, and how samples are kept in range."""
+    """Return the noise schedule, what the network predicts, and how samples are clipped."""
     if not settings.own.scheduler:
         return Schedule.linear(), "epsilon", Clip()
     from freqdiff.diffusion.diffusers_compat import build_scheduler, clip_of, prediction_of, schedule_of
@@ -180,7 +180,7 @@ def new_network(
 
 
 def check_own_model(settings: Settings, channels: int | None, size: Size) -> None:
-    """Refuse now what would otherwise fail in every trial. `channels` is None while it is unknown."""
+    """Reject a U-Net or scheduler that would fail in every trial. `channels` is None if not yet known."""
     read_scheduler(settings)
     if (config := settings.own.unet_config) is None:
         return
@@ -207,7 +207,7 @@ def check_own_model(settings: Settings, channels: int | None, size: Size) -> Non
 
 
 def starting_weights(settings: Settings) -> tuple[Weights, str]:
-    """Those of `own.weights`, and their fingerprint."""
+    """Return the weights that `own.weights` names, and their fingerprint."""
     from freqdiff.diffusion.diffusers_compat import read_weights
 
     path = Path(str(settings.own.weights))
@@ -223,7 +223,7 @@ def starting_weights(settings: Settings) -> tuple[Weights, str]:
 
 
 def _recipe_of(weights: Path) -> str | None:
-    """What freqdiff noted in a network that it exported, or in the pipeline around it."""
+    """Return the recipe that freqdiff recorded in an exported network or its pipeline, if any."""
     from freqdiff.diffusion.diffusers_compat import RECIPE_KEY
 
     if pipeline := pipeline_around(weights):

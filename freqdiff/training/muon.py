@@ -10,10 +10,10 @@ MOMENTUM = 0.8
 
 
 class Muon(torch.optim.Optimizer):
-    """torch's own takes no convolutions and works in bf16, which most CPUs only emulate."""
+    """Muon that also takes convolutions. torch's version does not, and uses bf16, which most CPUs emulate."""
 
     def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
-        by_shape = defaultdict(list)  # equal shapes share their matrix products
+        by_shape = defaultdict(list)  # Weights of equal shape are batched into one matrix product.
         for parameter in parameters:
             by_shape[parameter.shape].append(parameter)
         super().__init__([{"params": group} for group in by_shape.values()], {"lr": lr})
@@ -48,7 +48,7 @@ def orthogonalise(stacks: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _whitening(gram: Tensor) -> Tensor:
-    """The Q for which QX is five Newton-Schulz steps from X. It needs only XXᵀ, which is far smaller."""
+    """Return Q such that QX is X after five Newton-Schulz steps, from only the much smaller `gram` = XXᵀ."""
     norm = gram.diagonal(dim1=1, dim2=2).sum(1).sqrt().view(-1, 1, 1) + 1e-7
     identity = torch.eye(gram.shape[1], device=gram.device)
     gram, factor = gram / norm**2, identity / norm

@@ -1,4 +1,4 @@
-"""Users' own training code as a trial."""
+"""Runs a user's own training function, the objective, as a trial."""
 
 import math
 import random
@@ -24,10 +24,11 @@ from freqdiff.training.records import Report, Run
 
 Objective = Callable[[Operator, int], Any]
 SCORE = "score"
-SEEDS = 2**31  # every library takes a seed below this
-LARGEST_SCORE = 1e100  # a larger one is a stand-in for infinity, and its square would overflow
+SEEDS = 2**31  # Every library accepts seeds below this.
+LARGEST_SCORE = 1e100  # A larger score is treated as infinite, since squaring it could overflow.
 SECONDS_BETWEEN_REPORTS = 1
-SPLIT: ContextVar[str | None] = ContextVar("split", default=None)  # of the run whose objective is running
+# This holds the split of the run whose objective is executing, so that evaluation inside it uses that split.
+SPLIT: ContextVar[str | None] = ContextVar("split", default=None)
 
 
 def objective_name(objective: Objective) -> str:
@@ -37,7 +38,7 @@ def objective_name(objective: Objective) -> str:
 
 @dataclass(frozen=True)
 class ObjectiveTask:
-    pickled: bytes  # unpickled anew for each run, so that none sees what another changed
+    pickled: bytes  # Each run unpickles the objective afresh, so that no run sees state that another changed.
     size: Size | None
     threads: int
 
@@ -66,16 +67,16 @@ class ObjectiveTask:
 
 
 def _scores(objective: Objective, operator: Operator, run: Run) -> Iterator[dict[str, float]]:
-    # So that a reused worker's last run leaves no trace.
+    # Seed the global generators, so that a reused worker's previous run cannot affect this one.
     for seeder in random.seed, np.random.seed, torch.manual_seed:
         seeder(run.seed)
     before = SPLIT.set(run.split)
     try:
         answer = objective(operator, run.seed)
         yield from map(_named, _to_its_end(answer) if isinstance(answer, Iterator) else [answer])
-    except Diverged:  # from our samplers or metrics
+    except Diverged:  # freqdiff's samplers and metrics raise this.
         yield {SCORE: math.nan}
-    except SystemExit as error:  # which would end the worker, as if the machine had killed it
+    except SystemExit as error:  # Left uncaught, this would end the worker as if the machine had killed it.
         raise _located(RuntimeError(f"the objective called sys.exit({error.code!r})"), error) from error
     except Exception as error:
         raise _located(error, error)  # noqa: B904 (it is the same error)
@@ -87,7 +88,7 @@ def _scores(objective: Objective, operator: Operator, run: Run) -> Iterator[dict
 
 
 def _located(error: Exception, origin: BaseException) -> Exception:
-    """`error` with a note of the last line of the user's own code that `origin` passed through."""
+    """Return `error` with a note naming the last line of the user's code in the traceback of `origin`."""
     frames = [frame for frame in extract_tb(origin.__traceback__) if frame.filename != __file__]
     libraries = sysconfig.get_path("stdlib"), *site.getsitepackages(), str(Path(__file__).parents[1])
     if own := [frame for frame in frames if not frame.filename.startswith(libraries)] or frames[:1]:
@@ -96,13 +97,13 @@ def _located(error: Exception, origin: BaseException) -> Exception:
 
 
 def _to_its_end(answers: Any) -> Iterator[Any]:
-    """What a generator yields, and then what it returns."""
+    """Yield what a generator yields, and then its return value if it has one."""
     if (returned := (yield from answers)) is not None:
         yield returned
 
 
 def _named(answer: Any) -> dict[str, float]:
-    """A number, or numbers by name, of which `score` or else `fid` is the one to minimise."""
+    """Convert an objective's answer to named numbers. The one to minimise is `score`, or else `fid`."""
     named: dict[Any, Any] = dict(answer) if isinstance(answer, Mapping) else {SCORE: answer}
     named[SCORE] = named.get(SCORE, named.get("fid"))
     numbers = {}
@@ -112,7 +113,7 @@ def _named(answer: Any) -> dict[str, float]:
         except OverflowError:
             numbers[str(name)] = math.inf
         except (TypeError, ValueError, RuntimeError):
-            continue  # anything else beside the score is the user's own
+            continue  # The objective may return other values that are not numbers, which are ignored.
     if SCORE not in numbers:
         raise InputError(
             f"the objective should give a number, or numbers by name with a 'score' or 'fid', "

@@ -39,7 +39,7 @@ import freqdiff
 class FreqdiffPipeline(freqdiff.ShapedNoisePipeline):
     pass
 '''
-# The scheduler that stands for each of our samplers.
+# Each freqdiff sampler maps to the diffusers scheduler and options that select it.
 SCHEDULERS: dict[str, tuple[Any, dict[str, Any]]] = {
     "ddpm": (DDPMScheduler, {}),
     "ddim": (DDIMScheduler, {}),
@@ -50,9 +50,9 @@ OWN_SPACINGS = "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas",
 
 
 class ShapedNoisePipeline(DiffusionPipeline):
-    """Called like `DDPMPipeline`, which would start from white noise and add more of it.
+    """A pipeline that is called like `DDPMPipeline`, but samples with shaped noise instead of white noise.
 
-    Its scheduler only chooses the sampler: a scheduler's own steps would add white noise too.
+    The scheduler only selects the sampler. Its own steps are never run, since they would add white noise.
     """
 
     def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin, process: str = "") -> None:
@@ -62,7 +62,8 @@ class ShapedNoisePipeline(DiffusionPipeline):
         about = unstamped(content, "the pipeline's process", *FORMAT)
         if content["version"] < 3:
             about["settings"] = with_scheduler_as_ddpm(about["settings"])
-            if type(scheduler) is DDPMScheduler:  # which these were saved with, whatever their sampler
+            # These older formats were saved with a DDPMScheduler, whatever their sampler.
+            if type(scheduler) is DDPMScheduler:
                 scheduler = _scheduler_for(_settings(about))
         if not (settings := _settings(about)).stock_network:
             unet.register_to_config(**{RECIPE_KEY: settings.recipe})
@@ -77,7 +78,7 @@ class ShapedNoisePipeline(DiffusionPipeline):
         output_type: str = "pil",
         return_dict: bool = True,
     ) -> Any:
-        """`np` and `pt` give pictures on [0, 1], as diffusers does, and other data in its original units."""
+        """Sample images. `np` and `pt` give pictures on [0, 1], and other data in its original units."""
         model = self._model()
         if model.units and output_type == "pil":
             raise InputError('this model draws values, not pictures: pass output_type="np" or "pt".')
@@ -95,11 +96,11 @@ class ShapedNoisePipeline(DiffusionPipeline):
 
     @classmethod
     def load_config(cls, *arguments: Any, **options: Any) -> Any:
-        """`from_pretrained` calls this. Whoever names this class has no need of the folder's code."""
+        """Name this class in the config, so that its `from_pretrained` need not run the folder's code."""
         return super().load_config(*arguments, **options) | {"_class_name": cls.__name__}
 
     def save_config(self, save_directory: Any, **options: Any) -> None:
-        """`save_pretrained` calls this. With a class of its own named, no stock pipeline takes the folder."""
+        """Write the config, loader and operator. The config names a custom class to bar stock pipelines."""
         super().save_config(save_directory, **options)
         index = Path(save_directory, self.config_name)
         index.write_text(
@@ -110,7 +111,7 @@ class ShapedNoisePipeline(DiffusionPipeline):
         write_operator(operator, index.with_name(OPERATOR_FILE))
 
     def _model(self) -> Model:
-        """Built for each call, since users may replace the scheduler or the network at any time."""
+        """Build the model anew for each call, since users may replace the scheduler or the network."""
         about = json.loads(self.config.process)
         settings = override(_settings(about), {"eval.sampler": _sampler_of(self.scheduler)})
         _require_same_training(self.scheduler, trained := _scheduler_for(settings))
@@ -144,7 +145,7 @@ def _settings(about: dict[str, Any]) -> Settings:
 
 
 def _scheduler_for(settings: Settings) -> Any:
-    """The class of the model's sampler, with the schedule that it was trained on."""
+    """Return the diffusers scheduler for the model's sampler, with the schedule that it was trained on."""
     trained, (kind, options) = (
         build_scheduler(settings.own.scheduler_config),
         SCHEDULERS[settings.eval.sampler],
@@ -160,7 +161,7 @@ def _scheduler_for(settings: Settings) -> Any:
     clipping = {"clip_sample": True} | {
         key: trained.config[key] for key in CLIP_KEYS if key in trained.config
     }
-    # Or `from_config` would take them for defaults, and drop them.
+    # The clipping keys must not be listed as defaults, or `from_config` would drop them.
     defaults = [key for key in scheduler.config.get("_use_default_values", []) if key not in clipping]
     scheduler.register_to_config(**clipping, _use_default_values=defaults)
     return scheduler

@@ -1,4 +1,4 @@
-"""From what a sampler draws to images, and to grids of them."""
+"""Converts a sampler's output to images, and images to grids for viewing."""
 
 import io
 import math
@@ -19,11 +19,11 @@ MOST_CHANNELS_SHOWN = 16
 
 @dataclass(frozen=True)
 class Postprocess:
-    """Makes a signal into images as the data set stores them: uint8 if `pictures`, else the signal itself."""
+    """Converts samples to the data set's format: uint8 if `pictures`, and otherwise the float signal."""
 
     pictures: bool = True
-    omitted: Sequence[Band] = ()  # filtered out
-    refill: bool = False  # and then given back
+    omitted: Sequence[Band] = ()  # the bands to filter out
+    refill: bool = False  # whether to refill those bands afterwards
 
     def __call__(self, signal: Tensor) -> Tensor:
         if (kept := kept_frequencies(self.omitted, *signal.shape[-2:])) is not None:
@@ -34,7 +34,8 @@ class Postprocess:
         return to_pixels(signal) if self.pictures else signal
 
 
-EvalSpec = tuple[Postprocess, BandSettings]  # what is done to samples, and to the real images beside them
+# An evaluation is specified by how the samples are processed and which bands alter the reference images.
+EvalSpec = tuple[Postprocess, BandSettings]
 
 
 def viewable(images: Tensor, pictures: bool = True) -> list[Image.Image]:
@@ -42,8 +43,8 @@ def viewable(images: Tensor, pictures: bool = True) -> list[Image.Image]:
 
 
 def grid(images: Tensor, pictures: bool = True) -> Image.Image:
-    """The first images in a square, enlarged without smoothing if they are small."""
-    from torchvision.utils import make_grid  # it takes a second to import
+    """Tile the first images in a square, enlarged without smoothing if they are small."""
+    from torchvision.utils import make_grid  # torchvision takes a second to import.
 
     across = 1 if pictures else min(images.shape[1], MOST_CHANNELS_SHOWN)
     tiles, zoom = (
@@ -62,7 +63,7 @@ def grid_png(images: Tensor, pictures: bool = True) -> bytes:
 
 
 def _pixels(images: Tensor, pictures: bool) -> Tensor:
-    """Channels that are not colours go side by side, with black to white spanning ±3 deviations."""
+    """Return uint8 pixels. Non-colour channels go side by side, with black to white at ±3 deviations."""
     if not pictures:
         channels = torch.nn.functional.pad(images[:, :MOST_CHANNELS_SHOWN] / 1.5, (0, 1), value=-1.0)
         images = torch.cat(channels.unbind(1), -1)[:, None, :, :-1]

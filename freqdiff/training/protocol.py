@@ -13,8 +13,8 @@ from freqdiff.noise.operator import Operator, Size
 from freqdiff.settings.sections import Settings
 from freqdiff.training.objective import SCORE
 
-# Raise it when a release trains, samples or seeds differently under the same settings, so that scores from
-# before and after never meet in one search or registered model.
+# Raise this when a release trains, samples or seeds differently under the same settings, so that old and
+# new scores are never mixed in one search or registered model.
 METHOD = 2
 
 
@@ -22,8 +22,8 @@ METHOD = 2
 class Protocol:
     dataset: Dataset
     settings: Settings
-    device: str  # a GPU trains in bf16, a CPU in float32
-    files: Mapping[str, str] = field(default_factory=dict)  # fingerprints of those that settings name
+    device: str  # The device affects scores: a GPU trains in bf16, and a CPU in float32.
+    files: Mapping[str, str] = field(default_factory=dict)  # fingerprints of the files that settings name
 
     def as_json(self) -> dict[str, Any]:
         shape = list(self.dataset.train.shape[1:])
@@ -49,7 +49,7 @@ class Protocol:
 
     @property
     def name(self) -> str:
-        """Names the registered model, as in `mnist-5k-32px-ddpm-400steps-1f3a9c2e`."""
+        """Return the registered model's name, such as `mnist-5k-32px-ddpm-400steps-1f3a9c2e`."""
         height, width = self.size
         size = f"{height}px" if height == width else f"{height}x{width}px"
         budget = f"{self.settings.recipe}-{self.settings.train.steps}steps"
@@ -63,18 +63,18 @@ class Protocol:
         return Spectrum.of(self.dataset, self.settings.band)
 
     def fitted(self, operator: Operator) -> Operator:
-        """`operator` for these images, or an error if no model could train with it."""
+        """Return `operator` fitted to these images, or raise if no model could train with it."""
         operator = operator.fixed_at(self.size, self.spectrum().power)
         operator.trainable(*self.size, kept_frequencies(self.settings.band.omitted, *self.size))
         return self.recorded(operator)
 
     def recorded(self, operator: Operator) -> Operator:
-        """`operator` with the size, recipe and schedule that it is tried under."""
+        """Return `operator` with the size, recipe and schedule that it is tried under."""
         recipe, scheduler = self.settings.recipe, self.settings.own.scheduler
         return replace(operator.fixed_at(self.size), recipe=recipe, scheduler=scheduler)
 
     def describe(self, split: str) -> str:
-        """What a figure on this split must carry. Figures that differ in it are never ranked together."""
+        """Describe how scores on `split` are measured. Only scores measured alike are ranked together."""
         scoring = self.settings.eval
         drawn = f"{scoring.samples:,} samples ({scoring.sampler}, {self.sampler_steps(split)} steps)"
         return self.describe_images(split, drawn)
@@ -89,7 +89,7 @@ class Protocol:
         return f"{features}, {images} against {references:,} {split} images{caveat}"
 
     def floor_caveat(self, samples: int | None = None) -> str:
-        """Fewer images score worse, so a floor from too few is too high."""
+        """Return a caveat if there are fewer real images than samples, which inflates their score."""
         real = len(self.dataset.train)
         enough = real >= (samples or self.settings.eval.samples)
         return "" if enough else f" (the real images are only {real:,}, which inflates their score)"
@@ -100,13 +100,14 @@ class Protocol:
 
 @dataclass(frozen=True)
 class ObjectiveProtocol:
-    """That of a user's own objective, of which only the code is known, and perhaps the images."""
+    """The protocol of a user's own objective, of which only the code and perhaps the images are known."""
 
     function: str
     fingerprint: str
     settings: Settings
     images: Protocol | None
-    search_name: str | None = None  # stands for what the code does not show, such as the files that it reads
+    # The search's name stands for inputs that the code does not show, such as the files that it reads.
+    search_name: str | None = None
     metric = SCORE
 
     def as_json(self) -> dict[str, Any]:
@@ -144,5 +145,5 @@ AnyProtocol = Protocol | ObjectiveProtocol
 
 
 def slug(name: str) -> str:
-    """`name` as it can stand in a folder's name, a model URI and a shell command."""
+    """Return `name` in a form that is safe in a folder name, a model URI and a shell command."""
     return re.sub(r"[^\w.]+", "-", name).strip("-.")[:60] or "images"

@@ -1,4 +1,4 @@
-"""A run: one operator trained on one seed, with all that is known of it so far."""
+"""The record of a run (one operator trained on one seed), its reports, and the derivation of seeds."""
 
 import json
 from collections.abc import Mapping
@@ -23,8 +23,8 @@ WHITE = str(White())
 class Run:
     name: str
     role: Role
-    group: str  # the space that proposed it, or an experiment's condition
-    number: int  # counts the runs of its role, or a confirmed operator's seeds
+    group: str  # the search space that proposed the run, or an experiment's condition
+    number: int  # its index among the runs of its role, or among a confirmed operator's seeds
     operator: Operator
     seed: int
     state: State = "running"
@@ -32,12 +32,12 @@ class Run:
     seconds: float = 0.0
     curves: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)
     error: str = ""
-    alias: str = field(default="", repr=False)  # for an operator whose own text is ambiguous in this job
-    metric: str = field(default="fid", repr=False)  # the one that its search minimises
+    alias: str = field(default="", repr=False)  # the spec to use if the operator's own text is ambiguous
+    metric: str = field(default="fid", repr=False)  # the metric that the search minimises
 
     @cached_property
     def spec(self) -> str:
-        """The operator as text, by which a job's tables and results know it."""
+        """Return the text that identifies the operator in a job's tables and results."""
         return self.alias or str(self.operator)
 
     @property
@@ -47,21 +47,21 @@ class Run:
 
     @property
     def split(self) -> str:
-        """What it is scored against. Only confirmation sees the test images."""
+        """Return the split that the run is scored against. Only confirmation sees the test images."""
         return "test" if self.role == "confirm" else "validation"
 
     @property
     def settled(self) -> bool:
-        """Whether running it again would change nothing. A failure may have been the machine's fault."""
+        """Return whether a rerun would change nothing. A failure may have been the machine's fault."""
         return self.state in ("complete", "diverged")
 
     @property
     def exploratory(self) -> bool:
-        """Whether its operator is a guess, which may be one that the training cannot take."""
+        """Return whether the operator is a search's guess, which the training may be unable to use."""
         return self.role in ("trial", "control") and self.spec != WHITE
 
     def final(self, metric: str) -> float | None:
-        """The last value of a curve, which only a complete run has."""
+        """Return the last value of the metric's curve, or None unless the run is complete and has one."""
         return self.curves[metric][-1][1] if self.state == "complete" and metric in self.curves else None
 
     fid = property(lambda run: run.final("fid"))
@@ -69,14 +69,14 @@ class Run:
     score = property(lambda run: run.final(run.metric))
 
     def as_stored(self) -> dict[str, Any]:
-        """The operator is stored as text, and also as JSON if it has a table that text cannot spell."""
+        """Return the run for storage. The operator is text, plus JSON if it has a table of weights."""
         saved = json.dumps(operator_json(replace(self.operator, recipe=None))) if self.operator.table else ""
         return {name: getattr(self, name) for name in STORED} | {"spec": self.spec, "saved": saved}
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
         spec, saved = stored["spec"], stored.get("saved")
-        # Parsing the text would run any file that it names.
+        # A spec that names a file is never parsed, because parsing would run that file.
         from_json = saved or names_a_file(spec)
         operator = operator_from_json(json.loads(saved or "{}")) if from_json else parse_operator(spec)
         values = {name: stored[name] for name in STORED}
@@ -86,7 +86,7 @@ class Run:
 
 @dataclass(frozen=True)
 class WrittenFile:
-    """What a user's objective wrote on a node that shares no folder with the driver."""
+    """A file that a user's objective wrote on a node that shares no folder with the driver."""
 
     path: Path  # the node's name, and then the path that the objective used
     content: bytes
@@ -94,7 +94,7 @@ class WrittenFile:
 
 @dataclass(frozen=True)
 class Report:
-    """The whole run so far, so that a listener who misses one report loses nothing."""
+    """A progress report. It holds the whole run so far, so a listener that misses one loses nothing."""
 
     run: Run
     samples_png: bytes | None = None
@@ -103,7 +103,10 @@ class Report:
 
 
 def spec_among(operator: Operator, size: tuple[int, int] | None, named: Mapping[str, Operator]) -> str:
-    """Its text, marked if that already names another table, such as an earlier edit of one function."""
+    """Return the operator's spec, with a fingerprint added if `named` has another table under that spec.
+
+    That happens, for example, after the user edits the function that computes the table.
+    """
     spec = operator.text_at(size)
     return (
         f"{spec} #{operator.table.fingerprint}"
@@ -113,5 +116,5 @@ def spec_among(operator: Operator, size: tuple[int, int] | None, named: Mapping[
 
 
 def derive_seed(*parts: object) -> int:
-    # torch's CPU generator reads only the low 32 bits; all of these are well mixed.
+    # torch's CPU generator reads only a seed's low 32 bits, which a hash mixes as well as the rest.
     return int(digest(*parts)[:13], 16)

@@ -1,4 +1,4 @@
-"""One optimisation step, and the state that a checkpoint must hold."""
+"""The optimisation step, the state that a checkpoint holds, and communication between workers."""
 
 import copy
 import warnings
@@ -31,7 +31,7 @@ def call_network(network: nn.Module, x: Tensor, t: Tensor) -> Tensor:
 
 
 class AutocastWrapper(nn.Module):
-    """A call of the network as a module, so that DDP wraps the compiled call and not the other way round."""
+    """Calls the network under autocast, as a module so that DDP wraps the compiled call, not the reverse."""
 
     def __init__(self, network: nn.Module, call: Callable[..., Tensor]) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class AutocastWrapper(nn.Module):
 
 
 class Trainer:
-    """Nothing in `step` reads a value back from the device, so a GPU never waits for Python."""
+    """Trains a network and its EMA. `step` reads nothing back from the device, so a GPU never waits."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Trainer:
         self.weights = list(self.network.parameters())
         self.ema_weights = list(self.ema.network.parameters())
         self.optimizers = _optimizers(self.weights, self.settings)
-        # Operator and recipe act outside the compiled part, so all operators share one compilation.
+        # The operator and recipe act outside the compiled call, so all operators share one compilation.
         self.compiled = device.type == "cuda" and settings.run.compile
         self.wrapped: nn.Module = AutocastWrapper(
             self.network, _compiled_call() if self.compiled else call_network
@@ -78,14 +78,15 @@ class Trainer:
         if self.compiled:
             torch.backends.cudnn.benchmark = True
         if self.distributed.world_size > 1:
-            torch._dynamo.config.optimize_ddp = False  # which would cut the graph at every gradient bucket
+            # DDP optimisation would split the compiled graph at every gradient bucket.
+            torch._dynamo.config.optimize_ddp = False
             self.wrapped = DistributedDataParallel(self.wrapped)
 
     def step(self) -> Tensor:
         """Train on one batch and return its loss."""
-        if self.has_dropout:  # which takes no generator
+        if self.has_dropout:  # Dropout takes no generator, so the global one is seeded.
             torch.manual_seed(derive_seed(self.seed, "dropout", self.steps_done, self.distributed.rank))
-        if self.compiled:  # it imports the whole compiler
+        if self.compiled:  # The call below imports the whole compiler, so eager runs skip it.
             torch.compiler.cudagraph_mark_step_begin()
         loss = self.diffusion.loss(self.wrapped, *self._draw_batch())
         loss.backward()
@@ -95,7 +96,7 @@ class Trainer:
                 group["lr"] = optimizer.defaults["lr"] * lr_multiplier(self.steps_done, self.settings)
             optimizer.step()
             optimizer.zero_grad()
-        # The average forgets fast at first, or a short run would mostly remember its random start.
+        # The EMA decay starts low, or a short run's EMA would mostly hold the random initial weights.
         decay = min(self.settings.ema, (1 + self.steps_done) / (10 + self.steps_done))
         with torch.no_grad():
             torch._foreach_lerp_(self.ema_weights, self.weights, 1 - decay)  # type: ignore[arg-type]
@@ -107,15 +108,15 @@ class Trainer:
         generator = self.generator.manual_seed(derive_seed(self.seed, "step", self.steps_done))
         batch, choices, device = self.settings.batch, len(self.timesteps), self.device
         white = torch.randn(batch, *self.images.shape[1:], generator=generator, device=device)
-        # One t from each equal slice of its distribution, which steadies a small batch's gradient.
+        # Draw one t from each equal slice of its distribution, which steadies a small batch's gradient.
         offsets = torch.randint(choices, (batch,), generator=generator, device=device)
         t = self.timesteps[(torch.arange(batch, device=device) * choices + offsets) // batch]
-        # Every worker draws the whole batch and keeps its share, so their number changes no draw.
+        # Every worker draws the whole batch and keeps its share, so draws do not depend on the worker count.
         chosen, white, t = (values[self.distributed.share] for values in (chosen, white, t))
         return self.transform(self.images[chosen], chosen), white, t
 
     def _choose_images(self) -> Tensor:
-        """In shuffled epochs, so that a short run sees every image about equally often."""
+        """Return the batch's indices from shuffled epochs, so a short run sees all images about equally."""
         count, batch = len(self.images), self.settings.batch
         epoch, position = divmod(self.steps_done, max(1, count // batch))
         if epoch != self.epoch:
@@ -146,14 +147,14 @@ class Trainer:
             for key, value in under(f"optimizer{number}/").items():
                 index, name = key.split("/")
                 weight = weights[int(index)]
-                # Fused Adam walks raw memory, so its moments must be channels last like their weights.
+                # Fused Adam reads raw memory, so its moments must be channels-last like their weights.
                 like_weight = value.shape == weight.shape
                 state[int(index)][name] = torch.empty_like(weight).copy_(value) if like_weight else value
             optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
 
 
 def lr_multiplier(step: int, settings: TrainSettings) -> float:
-    """Linear warm-up, a plateau, and linear cool-down."""
+    """Return the learning-rate factor: a linear warm-up, a plateau, and a linear cool-down."""
     rising = (step + 1) / max(1, settings.warmup * settings.steps)
     falling = (settings.steps - step) / max(1, settings.cooldown * settings.steps)
     return min(rising, 1, falling)
@@ -168,7 +169,7 @@ def _optimizers(weights: list[nn.Parameter], settings: TrainSettings) -> list[to
 
 
 def _resident(images: np.ndarray, device: torch.device) -> Tensor:
-    """As stored, on the device. On a CPU this is the node's one shared copy, which we only read."""
+    """Put the images on the device unconverted. On a CPU this is the node's shared, read-only copy."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(images).to(device)
@@ -176,7 +177,7 @@ def _resident(images: np.ndarray, device: torch.device) -> Tensor:
 
 @cache
 def _compiled_call() -> Callable[..., Tensor]:
-    """Forward and backward as CUDA graphs. Inductor's disk cache shares the compilation between trials."""
+    """Compile forward and backward as CUDA graphs. Trials share the work through Inductor's disk cache."""
     return torch.compile(call_network, mode="reduce-overhead", fullgraph=True, dynamic=False)
 
 
@@ -203,7 +204,7 @@ class DistributedContext:
         return value / self.world_size
 
     def gather(self, value: Value) -> list[Value]:
-        """Every worker's value, in rank order."""
+        """Return every worker's value, in rank order."""
         values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)

@@ -1,1 +1,1 @@
-"""Search spaces, the study that explores them, and the confirmation of its candidate."""
+"""Search spaces, the study that explores them, confirmation, and the packaging of users' objectives."""

@@ -12,14 +12,15 @@ from freqdiff.settings.sections import ConfirmSettings
 from freqdiff.tracking.ledger import Ledger, Look
 from freqdiff.training.records import Run, derive_seed
 
-DRIVER_SECONDS_A_RUN = 0.4  # to start and record it, which is most of the cost of a fast objective
+# The driver takes this long to start and record a run, which is most of the cost of a fast objective.
+DRIVER_SECONDS_A_RUN = 0.4
 
 
 @dataclass
 class Confirmation:
-    """Plans runs and judges them, and leaves the training to its caller.
+    """Plans the confirmation runs and judges their scores. The caller does the training.
 
-    It holds no state of its own, so asking again finds the same seeds and gives the same verdict.
+    All state is in the ledger, so asking again finds the same seeds and gives the same verdict.
     """
 
     ledger: Ledger
@@ -34,7 +35,7 @@ class Confirmation:
         return next((look for look in self.ledger.looks[::-1] if look.challengers == self.challengers), None)
 
     def looks(self, baseline: str) -> Iterator[Look]:
-        """The test to run, and after it a further one if the settings now allow more seeds than it did."""
+        """Yield the test to run, then another if it is undecided and the settings now allow more seeds."""
         look = self.look
         if look is None or (self.settings.seeds or 0) > look.seeds:
             look = self._open(self.settings.stops)
@@ -44,7 +45,7 @@ class Confirmation:
             yield self._open(further)
 
     def rounds(self, rival: str) -> Iterator[list[Run]]:
-        """The runs up to each stop, of the challengers that the last stop left undecided against `rival`."""
+        """Yield the runs up to each stop, for `rival` and the challengers still undecided against it."""
         look, stops = self._current()
         for index, stop in enumerate(stops):
             so_far = {spec: self._latest(spec, rival, rival, stops[:index]) for spec in self.challengers}
@@ -59,7 +60,7 @@ class Confirmation:
         return [self._run(spec, number) for number, spec in product(range(seeds), dict.fromkeys(specs))]
 
     def comparisons(self, title: str, rival: str) -> list[Comparison]:
-        """Each challenger against one rival. Seeds that have run count, even where fewer had decided."""
+        """Compare each challenger with `rival`. Seeds that have run count, even if fewer had decided."""
         found = (self._latest(spec, title, rival, self._current()[1]) for spec in self.challengers)
         return [comparison for comparison in found if comparison]
 
@@ -67,7 +68,7 @@ class Confirmation:
         look, looks, count = self._current()[0], self.ledger.looks, len(self.challengers)
         pairs = [(self._run(challenger, number), self._run(rival, number)) for number in range(seeds)]
         training = fmean(ours.seconds + theirs.seconds for ours, theirs in pairs) / self.slots
-        # Several challengers share the error rate. Several rivals need not, since a win must be over each.
+        # Challengers split the error rate. Rivals need not, because a challenger must beat every rival.
         return Comparison(
             specs=(challenger, rival),
             by_seed=[(ours.final(self.metric), theirs.final(self.metric)) for ours, theirs in pairs],
@@ -87,22 +88,23 @@ class Confirmation:
         return self.ledger.looks[-1]
 
     def _current(self) -> tuple[Look, list[int]]:
-        """The look, and those of its stops that have begun or that the settings still allow."""
+        """Return the current look, and its stops that have begun or that the settings still allow."""
         look, most = self.look, self.settings.max_seeds if self.settings.seeds is None else 0
         assert look
         return look, [stop for stop in look.stops if stop <= max(most, look.seeds)]
 
     def _latest(self, challenger: str, title: str, rival: str, stops: Sequence[int]) -> Comparison | None:
-        """At the last of `stops` that both sides have reached."""
+        """Return the comparison at the last of `stops` that both operators have reached, or None."""
         for stop in reversed(stops):
             if all(self._run(spec, n).settled for n in reversed(range(stop)) for spec in (challenger, rival)):
                 return self.comparison(challenger, title, rival, stop)
         return None
 
     def _run(self, spec: str, number: int) -> Run:
-        """As it ended, or as it is planned. Operators share a seed, which no trial or other search has.
+        """Return the settled run from the ledger, or else a new run to train.
 
-        So both sides start from the same weights and see the same images and draws, and that luck cancels.
+        Runs with the same `number` share a seed, which no trial or other search uses. Both operators thus
+        get the same initial weights, images and noise draws, so that this luck cancels.
         """
         name = f"confirm-{digest(spec)[:8]}-{number:03}"
         if (run := self.ledger.runs.get(name)) and run.settled:

@@ -1,7 +1,7 @@
-"""A user's objective as the driver sees it: its fingerprint, and the bytes that carry it to the workers.
+"""Fingerprints a user's objective, finds what it imports, and pickles it for the workers.
 
-Any edit that the function can see changes its fingerprint. Pickle's own bytes would not do for that, because
-they hold addresses, line numbers and a notebook's cell names.
+Any edit that the function can see changes its fingerprint. A hash of the pickle would not work, because a
+pickle holds addresses, line numbers and a notebook's cell names.
 """
 
 import dis
@@ -35,14 +35,14 @@ SEEDED_BY_EACH_RUN = random.random.__self__, np.random.random.__self__  # type: 
 
 @dataclass(frozen=True)
 class _Library:
-    """Where the walk leaves the user's own code."""
+    """A library that the user's code refers to. The walk does not descend into it."""
 
     package: str
 
 
 @dataclass(frozen=True)
 class _Import:
-    """A statement inside a function."""
+    """An import statement inside a function."""
 
     module: str
     names: tuple[str, ...] | None
@@ -59,18 +59,19 @@ def fingerprint(function: Callable[..., Any]) -> str:
 
 
 def imported_inside(function: Callable[..., Any]) -> set[str]:
-    """The packages that it, or any code of the user's that it reaches, imports only once it runs."""
+    """Return the packages imported inside `function`, or inside any user function that it reaches."""
     return {item.module.partition(".")[0] for item in _walk(function) if isinstance(item, _Import)}
 
 
 def logs_to_default_mlflow(function: Callable[..., Any]) -> bool:
-    """Whether it uses MLflow without choosing a store."""
+    """Return whether `function` uses MLflow without choosing a tracking store."""
     reached = [item for item in _walk(function) if isinstance(item, str | _Library)]
     return _Library("mlflow") in reached and not {"set_tracking_uri", "MlflowClient"} & set(reached)
 
 
 def _walk(function: Callable[..., Any]) -> Iterator[Plain | _Library | _Import]:
-    seen: dict[int, tuple[int, Any]] = {}  # holds each value, or its id could be given to another
+    # Each value is kept alive here, so that its id cannot be reused by another.
+    seen: dict[int, tuple[int, Any]] = {}
     pending: list[Any] = [function]
     while pending:
         value = pending.pop()
@@ -105,7 +106,7 @@ def _parts(value: Any) -> list[Any]:
         return _parts_of_code(value)
     try:
         reduced = value.__reduce_ex__(4)
-    except Exception:  # such as a lock: cloudpickle has its own ways, or refuses it
+    except Exception:  # A lock, for example, cannot be reduced. cloudpickle later handles or refuses it.
         return []
     if isinstance(reduced, str):
         return [reduced, getattr(value, "__wrapped__", None)]
@@ -132,7 +133,7 @@ def _parts_of_code(value: Any) -> list[Any]:
         else str(getattr(value, "__module__", None) or "builtins")
     )
     if isinstance(value, ModuleType | type) and is_users(module):
-        # As it stands in memory: its file may have been edited since it was imported.
+        # Use the members in memory, because the file may have been edited since it was imported.
         members = {k: v for k, v in vars(value).items() if not k.startswith(("__", "_abc")) or callable(v)}
         return [value.__name__, value.__bases__ if isinstance(value, type) else None, members]
     wrapped = None if isinstance(value, ModuleType) else getattr(value, "__wrapped__", None)
@@ -140,7 +141,7 @@ def _parts_of_code(value: Any) -> list[Any]:
 
 
 def _reached(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
-    """The globals that code loads, and its imports. An attribute that shares a global's name is neither."""
+    """Yield the globals that `code` loads and its imports, but not attributes named like a global."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for index, step in enumerate(steps):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in scope:
@@ -155,19 +156,20 @@ def _reached(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
 
 
 def _imported(statement: _Import) -> list[Any]:
-    with suppress(ImportError):  # an optional one, or one that fails in every trial and says so there
+    # A failing import is either optional, or will fail in every trial and be reported there.
+    with suppress(ImportError):
         if is_users(statement.module):
             return [__import__(statement.module, fromlist=statement.names or ())]
     return [_Library(statement.module.partition(".")[0])]
 
 
 def is_users(module: str) -> bool:
-    """Loose files, which other nodes do not have."""
+    """Return whether `module` is the user's own uninstalled code, which other nodes do not have."""
     return module == "__main__" or (_outside_site(module) is not None and _top(module) not in _distributed())
 
 
 def editable_source(module: str) -> str | None:
-    """A digest of the files of its package, if that is installed with `pip install -e`."""
+    """Return a digest of the source of the module's package if `pip install -e` installed it, else None."""
     if (file := _outside_site(module)) is None or _top(module) not in _distributed():
         return None
     files = sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else [file]
@@ -179,7 +181,10 @@ def _top(module: str) -> str:
 
 
 def _outside_site(module: str) -> Path | None:
-    """The file of its top-level package, or its own where that is a bare folder. Nothing is imported."""
+    """Return the module's source file if it lies outside the installed libraries, without importing it.
+
+    This is the top-level package's file, or the module's own if that package is a bare folder.
+    """
     for name in _top(module), module:
         if name in sys.modules:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
@@ -202,7 +207,7 @@ def _installed() -> tuple[str, ...]:
 
 @cache
 def _distributed() -> set[str]:
-    """An editable install may list no files, and then goes by its name."""
+    """Return installed package names, and distribution names too, as editable installs may list no files."""
     return {
         *packages_distributions(),
         *(str(found.name).lower().replace("-", "_") for found in distributions()),
@@ -210,7 +215,7 @@ def _distributed() -> set[str]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """cloudpickle calls every file `<dynamic-code>`. This keeps the names, so that errors can give them."""
+    """A pickler that keeps file names for error messages. cloudpickle renames all to `<dynamic-code>`."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
@@ -219,7 +224,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def pickled(function: Callable[..., Any]) -> bytes:
-    """It and the user's modules that it imports as it runs, with their code: another node has none of it."""
+    """Pickle `function` and the user's modules that it imports by value, since other nodes lack the code."""
     packages = imported_inside(function)
     with ExitStack() as undo:
         own = {

@@ -1,4 +1,4 @@
-"""The next operator to try, and the best one tried, each as a function of the runs so far."""
+"""Chooses the next operator to try, and the best one tried, as functions of the runs so far."""
 
 import math
 from collections import Counter
@@ -18,25 +18,26 @@ from freqdiff.noise.operator import Operator
 from freqdiff.training.records import Run
 from freqdiff.tuning.space import Range, Space
 
-MOST_RUNS_MODELLED = 80  # a Gaussian process costs the cube of this
+MOST_RUNS_MODELLED = 80  # A Gaussian process's cost grows with the cube of this number.
 MOST_POINTS_TRIED = 200
 OUTLYING, WILD = 1.5, 5  # in interquartile ranges
-MOST_RUNNING_FOR_GP = 12  # with more slots to feed, its second a proposal would leave them idle
+# A Gaussian-process proposal takes about a second, too slow to keep more workers than this busy.
+MOST_RUNNING_FOR_GP = 12
 
 POINTS_TRIED = 128
-LARGEST_SIDE = 64  # of the grid that they are tried on
+LARGEST_SIDE = 64  # the largest side of the frequency grid on which `suggest` tries its points
 
 LENGTH_SCALES = 0.15, 0.3, 0.6, 1.2  # in the unit cube
 FAR = 100
-SIGNAL_OVER_NOISE = np.geomspace(0.1, 3000, 19)[:, None]  # as variances
+SIGNAL_OVER_NOISE = np.geomspace(0.1, 3000, 19)[:, None]  # ratios of variances
 
 
 def observations(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
-    """What a surrogate learns from: the best and the latest runs, on the test scale.
+    """Return the best and the latest runs with their scores on the test scale, for fitting a surrogate.
 
-    One wild score would set the scale of the whole model, so it is clipped, or dropped if a repeat of its
-    operator was ordinary. A run that diverged or failed counts as somewhat worse than the worst: left out,
-    its region would look unexplored.
+    One outlier would set the scale of the whole model, so it is clipped, or dropped if a repeat of its
+    operator scored normally. A run that diverged or failed counts as somewhat worse than the worst, because
+    its region would otherwise look unexplored.
     """
     scored = _scores(runs, metric)
     low, high = _fences(scored, OUTLYING)
@@ -51,19 +52,19 @@ def observations(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
 
 
 def propose(space: Space, runs: Sequence[Run], metric: str, seed: int) -> Operator:
-    """Evenly spread points until there is enough to model, then Optuna's Gaussian process."""
+    """Return the next operator: evenly spread at first, then from Optuna once there is enough to model."""
     tried, scored = Counter(run.spec for run in runs), _scores(runs, metric)
     too_good, _ = _fences(scored, WILD)
     for run, value in scored:
         if value < too_good and tried[run.spec] == 1:
-            return run.operator  # on another seed, before the search is staked on it
+            return run.operator  # Repeat a suspiciously good score on another seed before trusting it.
     known, dimensions = observations(runs, metric), len(space.searched)
     spread = (space.at(spread_point(dimensions, len(runs) + n, seed)) for n in range(MOST_POINTS_TRIED))
     if len(known) < dimensions + 2:
         first = next(spread)
     else:
         first = _ask_optuna(space, known, [run for run in runs if run.state == "running"], seed + len(runs))
-    # Optuna asks again for a corner that it likes. That is granted only when the space holds nothing new.
+    # Optuna may propose the same corner again. Allow the repeat only if no untried operator is found.
     if new := next((operator for operator in chain([first], spread) if str(operator) not in tried), None):
         return new
     failed = any(run.state == "failed" and run.spec == str(first) for run in runs)
@@ -71,7 +72,10 @@ def propose(space: Space, runs: Sequence[Run], metric: str, seed: int) -> Operat
 
 
 def next_space(spaces: Sequence[Space], runs: Sequence[Run], metric: str, budget: int) -> Space:
-    """Families take turns for half the budget. Then leaders get more, and the little tried a chance."""
+    """Return the space to try next. Families take turns for the first half of the budget.
+
+    After that the family with the best score is chosen, with a bonus for those that have had few trials.
+    """
     if len(spaces) == 1:
         return spaces[0]
     tried = {space.name: [run for run in runs if run.group == space.name] for space in spaces}
@@ -85,7 +89,7 @@ def next_space(spaces: Sequence[Space], runs: Sequence[Run], metric: str, budget
 
 
 def spread_point(dimensions: int, index: int, seed: int) -> np.ndarray:
-    """Roberts' additive sequence, which is even at every length, from a seeded start."""
+    """Return a point of Roberts' additive sequence from a seeded start. Every prefix is evenly spread."""
     root = 2.0
     for _ in range(40):
         root = (1 + root) ** (1 / (dimensions + 1))
@@ -98,7 +102,7 @@ def _scores(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
 
 
 def _fences(scored: Sequence[tuple[Run, float]], width: float) -> tuple[float, float]:
-    """Tukey's: this many interquartile ranges beyond the quartiles."""
+    """Return Tukey's fences, which lie `width` interquartile ranges beyond the quartiles."""
     low, high = np.quantile([value for _, value in scored] or [0.0], [0.25, 0.75]).tolist()
     reach = width * (high - low) or math.inf
     return low - reach, high + reach
@@ -118,7 +122,7 @@ def _quiet_optuna() -> Iterator[None]:
 
 @_quiet_optuna()
 def _ask_optuna(space: Space, known: list[tuple[Run, float]], running: list[Run], seed: int) -> Operator:
-    """The study is rebuilt for each question, so a resumed search asks exactly as an unbroken one."""
+    """Ask Optuna for an operator. The study is rebuilt each time, so resuming changes no proposal."""
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
     from optuna.trial import TrialState, create_trial
@@ -150,22 +154,25 @@ def _ask_optuna(space: Space, known: list[tuple[Run, float]], running: list[Run]
 
 
 def suggest(space: Space, recipe: str) -> Operator | None:
-    """The operator of `space` nearest to S^(k/2), or None if the images are unknown or that is white."""
+    """Return the operator of `space` nearest to w = S^(k/2), for the data spectrum S and the recipe's k.
+
+    Return None if the images are unknown or the nearest operator is white.
+    """
     if (power := space.power) is None or space.family == "white":
         return None
     coarse = _coarse(power)
     cheap = space.on((coarse.shape[1], coarse.shape[2]), coarse)
     points = (spread_point(len(space.searched), index, seed=0) for index in range(POINTS_TRIED))
-    with suppress(InputError):  # a band too narrow for the coarse grid
+    with suppress(InputError):  # A band may be too narrow for the coarse grid.
         nearest = space.at(min(points, key=lambda point: misfit(cheap.at(point), coarse, recipe)))
         return None if nearest.is_white else nearest
     return None
 
 
 def misfit(operator: Operator, power: torch.Tensor, recipe: str) -> float:
-    """How far log w is from the target's, up to a constant, at the worse end if it varies with time."""
+    """Return how far log w is from log S^(k/2), up to a constant. If w varies in time, use its worse end."""
     power = power.double().mean(0)
-    present = power > 2 * SMALLEST_POWER  # not an omitted band
+    present = power > 2 * SMALLEST_POWER  # This leaves out omitted bands.
     target = RECIPES[recipe].suggested_match / 2 * power.log()
     ends = operator.amplitudes(*power.shape).ends
     return max(float((w.clamp(min=1e-9).log() - target)[present].std().nan_to_num()) for w in ends)
@@ -178,14 +185,15 @@ def _coarse(power: torch.Tensor) -> torch.Tensor:
 
 
 def choose(spaces: Sequence[Space], runs: Sequence[Run], metric: str) -> str | None:
-    """The trained operator, other than white, with the lowest expected score."""
+    """Return the spec of the trained operator, other than white, with the lowest expected score."""
     known, points = [], []
-    runs = [run for run in runs if run.state != "failed"]  # an error says nothing of its neighbours' scores
+    # A failed run says nothing about the scores of nearby operators.
+    runs = [run for run in runs if run.state != "failed"]
     width = max(len(space.searched) for space in spaces)
     for index, space in enumerate(spaces):
         for run, value in observations([run for run in runs if run.group == space.name], metric):
             known.append((run, value))
-            # Families lie far apart in one model, so a family tried once is not taken at its word.
+            # All families share one model, placed far apart, so a family's only score shrinks to the mean.
             position = space.positions(run.operator)
             points.append([FAR * index, *position, *[0] * (width - len(position))])
     if not known:
@@ -196,9 +204,9 @@ def choose(spaces: Sequence[Space], runs: Sequence[Run], metric: str) -> str | N
 
 
 def surrogate_means(points: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """A noisy Gaussian process's mean at its own points.
+    """Return a noisy Gaussian process's posterior mean at the observed points.
 
-    A handful of trials cannot pin its smoothness or noise, so this averages over both by their evidence.
+    A few trials cannot fix the length scale or the noise, so this averages over both, weighted by evidence.
     """
     centred = values - values.mean()
     if not centred.any():
@@ -211,7 +219,7 @@ def surrogate_means(points: np.ndarray, values: np.ndarray) -> np.ndarray:
         coordinates = basis.T @ centred
         variances = SIGNAL_OVER_NOISE * eigenvalues.clip(min=0) + 1
         means.append((coordinates * (1 - 1 / variances)) @ basis.T)
-        misfit = (coordinates**2 / variances).sum(1)  # the overall scale is integrated out
+        misfit = (coordinates**2 / variances).sum(1)  # The overall scale is integrated out.
         evidences.append(-(np.log(variances).sum(1) + len(values) * np.log(misfit)) / 2)
     evidence = np.concatenate(evidences)
     return values.mean() + np.average(

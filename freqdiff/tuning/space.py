@@ -1,4 +1,4 @@
-"""Search spaces: which operators of a family may be tried."""
+"""Search spaces, which say what operators of a family may be tried, and the reading of their files."""
 
 import itertools
 import math
@@ -58,7 +58,7 @@ class Range(Section):
         return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
 
     def tidy(self, value: float) -> float:
-        """Rounded to about 1 % of the range, so that the operator we print is the one we trained."""
+        """Round to about 1 % of the range, so that the printed operator is exactly the one trained."""
         width = min(self.high - self.low, value) if self.log else self.high - self.low
         return min(max(round(value, 2 - math.floor(math.log10(width))), self.low), self.high)
 
@@ -93,7 +93,7 @@ class Space:
     searched: Mapping[str, Range | Choice]
     fixed: Mapping[str, float]
     ties: Mapping[str, str]
-    size: Size | None = None  # of the images, once they are known
+    size: Size | None = None  # the size of the images, once it is known
     power: Tensor | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -101,7 +101,7 @@ class Space:
         return self.kind.name
 
     def on(self, size: Size | None, power: Tensor | None) -> Self:
-        """The space for images of this size and spectrum."""
+        """Return this space for images of the given size and spectrum."""
         return replace(self, size=size, power=power)
 
     def operator(self, values: Mapping[str, float]) -> Operator:
@@ -110,7 +110,7 @@ class Space:
         return operator.fixed_at(self.size, self.power) if self.size else operator
 
     def at(self, positions: Iterable[float]) -> Operator:
-        """The operator at a point of the unit cube."""
+        """Return the operator at a point of the unit cube."""
         pairs = zip(self.searched.items(), positions, strict=True)
         return self.operator({name: dimension.at(float(position)) for (name, dimension), position in pairs})
 
@@ -121,7 +121,7 @@ class Space:
         return [self.searched[name].position(value) for name, value in self.values(operator).items()]
 
     def edges(self, operator: Operator) -> list[Edge]:
-        """The bounds that `operator` lies at, but for those beyond which there is no operator."""
+        """Return the bounds that `operator` lies near, except those beyond which no operator is valid."""
         edges, values = [], self.values(operator)
         for (name, dimension), position in zip(self.searched.items(), self.positions(operator), strict=True):
             if isinstance(dimension, Range) and not EDGE < position < 1 - EDGE:
@@ -132,7 +132,7 @@ class Space:
         return edges
 
     def landmarks(self) -> Iterator[Operator]:
-        """The corners, or a sample if they are many, and each dimension's length through the centre."""
+        """Yield the operators at the corners (a sample, if many) and along each axis through the centre."""
         count = len(self.searched)
         if 2**count <= MOST_CORNERS:
             yield from map(self.at, itertools.product((0, 1), repeat=count))
@@ -143,7 +143,7 @@ class Space:
             yield self.at([step / 16 if index == axis else 0.5 for index in range(count)])
 
     def check_trainable(self, omitted: Sequence[Band] = ()) -> None:
-        """At the size that it was put `on`, if that is known."""
+        """Raise if any landmark cannot train at the space's image size. Do nothing if that is unknown."""
         if not self.size:
             return
         (height, width), kept = self.size, kept_frequencies(omitted, *self.size)
@@ -160,7 +160,10 @@ class Space:
         return searched | dict(self.fixed) | {name: {"same_as": other} for name, other in self.ties.items()}
 
     def identity(self) -> dict[str, Any]:
-        """What a search of it is known by. A function's weights count too, since it may import more."""
+        """Return what identifies a search of this space.
+
+        For a custom family this includes the weights, since its function may import code that has changed.
+        """
         if not isinstance(self.kind, CustomFamily):
             return self.as_json()
         weights = digest([operator.table.fingerprint for operator in self.landmarks() if operator.table])[:12]
@@ -176,7 +179,7 @@ class Space:
 
 
 def read_space(path: Path, family: str | None = None) -> Space:
-    """`family` is the one asked for, which the file need not repeat."""
+    """Read a space file. If `family` is given, the file need not name it."""
     content = read_yaml(path)
     if not isinstance(content, dict):
         raise InputError(
@@ -208,7 +211,7 @@ def builtin_space(family: str) -> Space:
 
 
 def find_spaces(family: str | None, file: str | Path | None) -> list[Space]:
-    """`family` may be several of ours, with commas between."""
+    """Return the spaces to search. `family` may list several built-in families, separated by commas."""
     if file is not None:
         return [read_space(Path(file).expanduser(), family)]
     if names_a_file(family):
@@ -219,7 +222,7 @@ def find_spaces(family: str | None, file: str | Path | None) -> list[Space]:
 
 
 def control_spaces() -> list[Space]:
-    """White noise with one knob tuned: gains that need no shape."""
+    """Return spaces that each tune one parameter of white noise, to measure gains that need no shaping."""
     knobs = builtin_space("white").searched
     return [
         Space(f"tuned {name}", BuiltinFamily("white"), {name: knob}, {}, {}) for name, knob in knobs.items()
@@ -230,7 +233,7 @@ def _build(kind: Family, parameters: dict[str, Any]) -> Space:
     kind.check_names(parameters)
     searched: dict[str, Range | Choice] = {}
     fixed, ties = {}, {}
-    for name, value in sorted(parameters.items()):  # the order of a file's lines changes nothing
+    for name, value in sorted(parameters.items()):  # Sorting makes the order of the file's lines irrelevant.
         if isinstance(value, int | float) and not isinstance(value, bool):
             fixed[name] = float(value)
         elif not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The study: which trials a search still owes, and the candidate that they point to."""
+"""The study: the trials and controls that a search has yet to run, and the candidate that it chooses."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ CANDIDATE, BASELINE = "candidate", "baseline"
 
 @dataclass
 class Study:
-    """Holds no state of its own: all is read from the ledger, which is what makes resuming safe."""
+    """Plans a search's trials. All state is read from the ledger, which makes resuming safe."""
 
     ledger: Ledger
     spaces: Sequence[Space]
@@ -34,14 +34,14 @@ class Study:
         return self._owed("trial", new)
 
     def runs(self) -> Iterator[Run]:
-        """Each run is proposed only when it is asked for, and must be in the ledger before the next is."""
+        """Yield the trials to run, proposing each on demand. Record each in the ledger before the next."""
         yield from self._unsettled("trial") + self._lost("trial")
         budget = self.settings.search.trials
         while len(trials := self.ledger.of_role("trial")) < budget:
             yield self._new("trial", next_space(self.spaces, trials, self.metric, budget) if trials else None)
 
     def candidate(self) -> str:
-        """It is fixed for good before it sees the test split."""
+        """Return the candidate's spec, which is fixed in the ledger before it is scored on the test split."""
         key, trials = self._choice_key("trial"), self.ledger.of_role("trial")
         if key not in self.ledger.choices:
             if not (candidate := choose(self.spaces, trials, self.metric)):
@@ -62,7 +62,7 @@ class Study:
                 yield self._new("control", space)
 
     def tuned_controls(self) -> dict[str, str]:
-        """Specs by title, fixed for good as the candidate is."""
+        """Return each control's best spec by title. Like the candidate, these are fixed in the ledger."""
         if (key := self._choice_key("control")) not in self.ledger.choices:
             tuned = {space.name: choose([space], self._in(space), self.metric) for space in self._controls}
             self.ledger.choices[key] = {title: spec for title, spec in tuned.items() if spec}
@@ -71,7 +71,7 @@ class Study:
 
     @property
     def _controls(self) -> list[Space]:
-        """A search of the white family has no shape for controls to test."""
+        """Return the control spaces. A search of the white family has no shaping to test, so it has none."""
         return [] if self.spaces[0].family == "white" else control_spaces()
 
     def _owed(self, role: Role, new: int) -> int:
@@ -87,7 +87,7 @@ class Study:
             earlier = self._in(space)
             suggested = None if earlier or role == "control" else suggest(space, self.settings.recipe)
             operator = suggested or propose(space, earlier, self.metric, derive_seed(salt, space.name))
-        # Trials share a seed, so that its luck cancels between them. Only an operator's repeats differ.
+        # Trials share a seed so that its luck cancels between them. Only an operator's repeats get new seeds.
         seed = derive_seed(salt, "trial", sum(run.spec == str(operator) for run in self._explored()))
         values = space.values(operator) if space else {}
         proposal = Proposal(role, number, space.name if space else BASELINE, values, seed)
@@ -102,7 +102,7 @@ class Study:
         return Run(proposal.name, role, group, number, operator, proposal.seed)
 
     def _lost(self, role: Role) -> list[Run]:
-        """The runs whose files are gone, as they were first proposed."""
+        """Return the runs whose files are gone, as they were first proposed."""
         proposals = [p for p in self.ledger.proposals if p.role == role and p.name not in self.ledger.runs]
         return list(map(self._run, proposals))
 
