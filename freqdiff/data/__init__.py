@@ -1,1 +1,1 @@
-"""From whatever holds the images to three cached arrays: sources, decoding, splits and the cache."""
+"""Images from any source as three cached splits, with their spectrum and frequency-band transforms."""

@@ -1,4 +1,4 @@
-"""Bands of frequencies: Eq. 13's corruption of one, omitting it from images, and refilling it in samples."""
+"""Frequency bands: corrupting one (Eq. 13), omitting some from images, and refilling them in samples."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,13 +16,13 @@ from freqdiff.noise.grid import band, filtered, half_plane
 from freqdiff.schema import Section
 
 VALUES_A_CHUNK = 2**22
-# Where each split's images are numbered from, so that no two share a corruption.
+# Each split numbers its images from a different start, so that no two images share a corruption.
 FIRST_NUMBER = {"train": 0, "validation": 2**32, "test": 2**33}
 
 ROUNDS_A_STEP = 20
 ROUNDS = 150
 SMOOTHNESS = 0.01  # the weight of total variation against squared error
-DUAL_STEP = 0.06  # the method converges below 1/16
+DUAL_STEP = 0.06  # Condat's method converges for steps below 1/16.
 
 
 class Band(NamedTuple):
@@ -37,10 +37,10 @@ class Band(NamedTuple):
 
 class BandSettings(Section):
     corrupt: str | None = None
-    """`a:b[:strength]`: Eq. 13's noise in that band, with that pixel deviation on [−1, 1]."""
+    """`a:b[:strength]` adds Eq. 13's noise in that band. The strength is its pixel deviation on [−1, 1]."""
 
     omit: str | None = None
-    """`a:b`, or several with commas between: train without these bands."""
+    """The bands to leave out of training, as `a:b` or several of those separated by commas."""
 
     refill: bool = True
     """Give samples the omitted bands back, as far as the other frequencies imply them."""
@@ -77,7 +77,7 @@ class BandSettings(Section):
 
     @property
     def on_references(self) -> "BandSettings":
-        """What is done to the real images that are scored against. Only `corrupt` leaves clean ones."""
+        """The settings for reference images, which lose the omitted bands unless `corrupt` is set."""
         return BandSettings(omit=None if self.corrupt else self.omit)
 
     def describe(self) -> str:
@@ -89,7 +89,7 @@ class BandSettings(Section):
 
 
 def _parse_band(typed: Any, form: str, most: int) -> tuple[Band, list[float]]:
-    """A band, and what follows it or else 1. From Python it may come as a tuple."""
+    """Parse text or a tuple into a band and the numbers after it, followed by the default strength 1."""
     try:
         numbers = [
             float(part) for part in (typed if isinstance(typed, list | tuple) else str(typed).split(":"))
@@ -104,7 +104,7 @@ def _parse_band(typed: Any, form: str, most: int) -> tuple[Band, list[float]]:
 
 
 def to_signal(images: Tensor) -> Tensor:
-    """uint8 pixels as floats on [−1, 1]. Other data is stored as a signal already."""
+    """Convert uint8 pixels to floats on [−1, 1]. Other data is already stored as a signal."""
     return images.float() / 127.5 - 1 if images.dtype == torch.uint8 else images
 
 
@@ -113,7 +113,7 @@ def to_pixels(signal: Tensor) -> Tensor:
 
 
 def kept_frequencies(omitted: Sequence[Band], height: int, width: int) -> Tensor | None:
-    """(H, W), true outside the bands; None if there are none."""
+    """Return an (H, W) mask that is true outside the omitted bands, or None if no band is omitted."""
     if not omitted:
         return None
     kept = torch.stack([band(*edges, height, width) for edges in omitted]).sum(0) == 0
@@ -138,10 +138,11 @@ class BandTransform:
         )
 
     def __call__(self, images: Tensor, numbers: Tensor) -> Tensor:
-        """The signal of stored `images`. An image's corruption depends on its number alone.
+        """Return stored `images` as a signal, corrupted and with the omitted bands removed.
 
-        So it is one fixed float draw, with no copy of the data set: clipping or rounding it would spread it
-        to other bands, and a fresh draw each epoch would average it away.
+        An image's corruption is a fixed draw that depends only on its number, so no corrupted copy of the
+        data set is needed. A fresh draw each epoch would average away, and clipping or rounding the result
+        would spread the corruption to other bands.
         """
         signal = to_signal(images)
         if self.corruption is not None:
@@ -163,7 +164,7 @@ class BandTransform:
 
 
 def _fixed_noise(numbers: Tensor, shape: torch.Size) -> Tensor:
-    """White noise that is the same on every device: SplitMix64 of each value's place in the data set."""
+    """Return white noise that is the same on every device, by SplitMix64 of each value's index in the set."""
     z = numbers[:, None] * shape.numel() + torch.arange(1, shape.numel() + 1, device=numbers.device)
     z = z * (0x9E3779B97F4A7C15 - 2**64)
     for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
@@ -173,9 +174,9 @@ def _fixed_noise(numbers: Tensor, shape: torch.Size) -> Tensor:
 
 
 def into_range(images: Tensor, kept: Tensor, start: Tensor | None) -> Tensor:
-    """The image on [−1, 1] whose kept frequencies are nearest those of `images`: a sampler's clamp.
+    """Clamp for a sampler: find the image on [−1, 1] whose kept frequencies are nearest those of `images`.
 
-    Each sampler step starts from the last one's answer, so a few rounds are enough.
+    Each sampler step starts from the previous step's result, so a few rounds are enough.
     """
     whole = images if start is None else start
     for _ in range(ROUNDS_A_STEP):
@@ -184,9 +185,9 @@ def into_range(images: Tensor, kept: Tensor, start: Tensor | None) -> Tensor:
 
 
 def refill(images: Tensor, kept: Tensor, bounded: bool) -> Tensor:
-    """`images` with the missing band that keeps them in range, if `bounded`, and their edges few.
+    """Fill the missing band of `images` so that they have few edges and, if `bounded`, stay in range.
 
-    The range alone decides the band where most pixels lie on its ends, as in digits. In photographs it
+    The range alone determines the band when most pixels are black or white, as in digits. In photographs it
     says little, and a model's errors can leave no image in range at all. So this minimises
     ½‖kept·(x − images)‖² + SMOOTHNESS·TV(x), by Condat's primal-dual method, and takes only the band from x.
     """

@@ -1,4 +1,4 @@
-"""Prepared images: a data set in three splits, built once and then mapped from the cache."""
+"""Preparing a data set as three splits that are cached and memory-mapped, and loading images unsplit."""
 
 import hashlib
 import posixpath
@@ -25,7 +25,7 @@ from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import atomically, cache_dir, digest, read_stamped, stamp, write_json
 from freqdiff.terminal import console, counted, some_of
 
-# Part of every key. Raise it whenever the same files and settings would give other pixels or splits.
+# This is part of every cache key. Raise it when the same files and settings give other pixels or splits.
 CACHE_FORMAT_VERSION = 2
 
 Result = TypeVar("Result")
@@ -52,7 +52,7 @@ def store_pixels(
     folder: Path, fingerprint: str, shape: tuple[int, ...], images: Iterable[np.ndarray], dtype: type
 ) -> None:
     if _mapped(folder, fingerprint) is not None:
-        return  # replacing it would put a second copy in memory beside the one that running trials map
+        return  # Replacing the file would put a second copy in memory beside the one that running trials map.
     with atomically(folder / f"{fingerprint}.npy") as scratch, scratch.open("wb") as file:
         header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
@@ -60,7 +60,7 @@ def store_pixels(
 
 
 def load_cached(folder: Path, key: str) -> tuple[CacheRecord, np.ndarray] | None:
-    """A record and its pixels, or None if either is missing or damaged."""
+    """Return a cached record and its pixels, or None if either is missing or damaged."""
     try:
         record = CacheRecord(**read_stamped(folder / f"{key}.json", "images", CACHE_FORMAT_VERSION))
     except (ValueError, TypeError):
@@ -71,7 +71,7 @@ def load_cached(folder: Path, key: str) -> tuple[CacheRecord, np.ndarray] | None
 
 def _mapped(folder: Path, fingerprint: str) -> np.ndarray | None:
     try:
-        # A plain array on the mapping: Ray shares those between workers, but copies NumPy's memmap subclass.
+        # View the memmap as a plain array, which Ray shares between workers instead of copying.
         return np.asarray(np.load(folder / f"{fingerprint}.npy", mmap_mode="r", allow_pickle=False))
     except (OSError, ValueError, EOFError):
         return None
@@ -83,7 +83,7 @@ class Dataset:
 
     name: str
     fingerprint: str
-    """A hash of the pixels and the split, wherever and however the images were stored."""
+    """A hash of the pixels and the split, which does not depend on where or how the images were stored."""
 
     train: np.ndarray
     validation: np.ndarray
@@ -91,10 +91,10 @@ class Dataset:
     notes: tuple[str, ...] = ()
     shaping: Shaping = Shaping(None)  # noqa: RUF009 (it is immutable)
     units: Units | None = None
-    """None for pictures, which are uint8. Otherwise the arrays are float32, normalised by these."""
+    """None for pictures, which are uint8. Otherwise the arrays are float32, normalised by these units."""
 
     axes: str | None = None
-    """Its `data.axes`, for reading further files like it."""
+    """The `data.axes` setting that the set was read with, kept for reading more files of the same layout."""
 
 
 def prepare(source: Source) -> Dataset:
@@ -105,7 +105,7 @@ def prepare(source: Source) -> Dataset:
     if not (found := load_cached(folder, key)):
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            # The lock only saves a second process the work. Every write is atomic without it.
+            # The lock only stops a second process from repeating the work. Writes are atomic without it.
             with FileLock(folder / f".{key}.lock"):
                 if not load_cached(folder, key):
                     hints = Hints(settings.kind, settings.axes, settings.column)
@@ -134,10 +134,10 @@ def load_images(
     axes: str | None = None,
     like: Dataset | None = None,
 ) -> np.ndarray:
-    """All the images at `path` as (N, C, H, W), in sorted name order.
+    """Return all the images at `path` as (N, C, H, W), in sorted name order.
 
-    Pictures are uint8, and values are floats in their original units. `like` gives that data set's own form
-    instead: the same kind, size, channels, patches and border, and values normalised by its units.
+    Pictures are uint8, and values are floats in their original units. With `like`, the images match that
+    data set instead: they have its kind, size, channels, patches and border, and its units normalise them.
     """
     if channels not in (None, 1, 3):
         raise InputError(f"load_images: channels should be 1 or 3, not {channels!r}.")
@@ -176,7 +176,7 @@ def _load(
 
 
 def _as_pictures_or_values(read: Callable[[Hints], Result], hints: Hints) -> Result:
-    """`auto` reads pictures until it meets something that is none, mostly at once, and then starts again."""
+    """Call `read`. Under `auto`, start again as values if the data turns out not to be pictures."""
     try:
         return read(hints)
     except NotPictures:
@@ -280,7 +280,7 @@ def _check_enough(
         remedy = f"add to the {smallest} split that it came with, or remove that split"
     elif settings.crop:
         found, remedy = f"the patches of {counted(groups, 'image')}", "add images"
-    # ImageJ and OME call a plain stack's planes channels.
+    # ImageJ and OME label the planes of a plain stack as channels, so these channels may be images.
     if channels >= FEWEST_IN_A_SPLIT and not settings.axes:
         remedy += f", or set data.axes=NHW if its {channels:,} channels are images"
     raise InputError(

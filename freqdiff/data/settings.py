@@ -36,7 +36,7 @@ class DataSettings(Section):
     """`pictures` become 8-bit grey or colour. `values` keep every channel and bit, and are normalised."""
 
     axes: str | None = None
-    """What the axes of each array or TIFF file are, such as `NHWC` or `CHW`. None goes by the file."""
+    """The axis order of each array or TIFF file, such as `NHWC` or `CHW`. None infers it from the file."""
 
     @field_validator("axes")
     @classmethod

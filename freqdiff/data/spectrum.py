@@ -17,38 +17,38 @@ from freqdiff.files import atomically, cache_dir, digest
 from freqdiff.noise.grid import cycles_per_pixel, filtered, half_plane, in_band, radius
 
 SMALLEST_POWER = 1e-6
-IMAGES_MEASURED = 10_000  # each bin's power is then known to about 1 %
+IMAGES_MEASURED = 10_000  # This many images give each bin's power to about 1%.
 NO_BANDS = BandSettings()
 
 MOST_BANDS = 4
 MOST_RINGS = 200
 WIDEST = 0.3
-LEAST_STEP = 2.0  # in power, at each edge of a band
-LEAST_PEAK = 4.0  # over the frequencies on either side, in every direction
+LEAST_STEP = 2.0  # the smallest power ratio across each edge of an excess band
+LEAST_PEAK = 4.0  # the smallest ratio of a peak's power to that of its neighbours, in every direction
 
 
 @dataclass(frozen=True)
 class Spectrum:
     mean: Tensor  # (C, H, W): the mean image μ
-    axes: Tensor  # (C, C): the principal colour axes, one a column, the strongest first
+    axes: Tensor  # (C, C): the principal colour axes as columns, the strongest first
     power: Tensor  # (C, H, W): S around μ along each axis, in fft2 order; unit white noise has S = 1
 
     def draw(self, count: int, generator: torch.Generator) -> Tensor:
-        """Signals from the Gaussian itself."""
+        """Draw `count` signals from the Gaussian with this mean and spectrum."""
         white = torch.randn(count, *self.mean.shape, generator=generator)
         return self.shaped(white, half_plane(self.power))
 
     def shaped(self, white: Tensor, variance: Tensor) -> Tensor:
-        """White noise turned into μ plus noise with this half-plane variance along each colour axis."""
+        """Turn white noise into μ plus noise with this half-plane variance along each colour axis."""
         return self.mean + self.in_channels(filtered(white, variance.sqrt()))
 
     def in_channels(self, along_axes: Tensor) -> Tensor:
-        """Images that are given along the principal colour axes, in the data's own channels."""
+        """Convert images from the principal colour axes to the data's own channels."""
         return torch.einsum("ck,nkhw->nchw", self.axes, along_axes)
 
     @classmethod
     def measure(cls, images: np.ndarray | Tensor, bands: BandSettings = NO_BANDS) -> Self:
-        """Of stored (N, C, H, W) images as a model sees them, read a chunk at a time."""
+        """Measure stored (N, C, H, W) images after the band transform, reading a chunk at a time."""
         count, channels, height, width = images.shape
         transform = BandTransform.of(bands, (height, width))
         sums = (chunk.sum(0, dtype=torch.float64) for chunk in transform.chunks(images))
@@ -56,7 +56,7 @@ class Spectrum:
         cross = torch.zeros(height, width, channels, channels, dtype=torch.float64)
         for chunk in transform.chunks(images):
             coefficients = torch.fft.fft2(chunk - mean, norm="ortho")
-            # The real part of a product with a conjugate, at a fraction of the complex product's cost.
+            # This gives the real part of the cross-spectrum at a fraction of the cost of a complex product.
             parts = torch.view_as_real(coefficients).permute(2, 3, 1, 0, 4).flatten(3)
             cross += parts @ parts.mT / count
         axes = torch.linalg.eigh(cross.mean((0, 1))).eigenvectors.flip(1)
@@ -65,7 +65,7 @@ class Spectrum:
 
     @classmethod
     def of_users(cls, images: np.ndarray | Tensor) -> Self:
-        """Of uint8 pixels or any floats, spread over the set since it may be sorted by class."""
+        """Measure a user's uint8 or float images, sampling across the set in case it is sorted by class."""
         spread = torch.asarray(images[:: -(-len(images) // IMAGES_MEASURED)], copy=True, device="cpu")
         if spread.ndim != 4 or not (spread.dtype == torch.uint8 or spread.is_floating_point()):
             raise InputError(
@@ -75,11 +75,11 @@ class Spectrum:
 
     @classmethod
     def of(cls, dataset: Dataset, bands: BandSettings = NO_BANDS) -> Self:
-        """Of the training images only, measured once."""
+        """Return the spectrum of a data set's training images, which is measured once and then cached."""
         path = (
             cache_dir() / "spectra" / f"{digest(dataset.fingerprint, bands.corrupt, bands.omit)}.safetensors"
         )
-        with suppress(OSError, SafetensorError):  # it is missing or damaged
+        with suppress(OSError, SafetensorError):  # The cached file may be missing or damaged.
             return cls(**load_file(path))
         spectrum = cls.measure(dataset.train[:IMAGES_MEASURED], bands)
         with atomically(path) as scratch:
@@ -90,11 +90,11 @@ class Spectrum:
 @dataclass(frozen=True)
 class Excess:
     band: Band
-    ratio: float  # to the power around it
+    ratio: float  # the band's power relative to the power around it
 
 
 def fitted_slope(spectrum: Spectrum, without: list[Excess]) -> float | None:
-    """s in S ∝ ‖f‖^s, with each octave counting equally."""
+    """Fit s in S ∝ ‖f‖^s outside the bands in `without`, with each octave counting equally."""
     power = spectrum.power.mean(0).double().numpy()
     r = radius(*power.shape).numpy()
     used = (r > 0) & ~np.any([in_band(r, *excess.band) for excess in without] or [r < 0], axis=0)
@@ -104,9 +104,9 @@ def fitted_slope(spectrum: Spectrum, without: list[Excess]) -> float | None:
 
 
 def excess_bands(spectrum: Spectrum) -> list[Excess]:
-    """Rings of noise, and the rings through isolated peaks, which are what stripes and halftones leave."""
+    """Find bands of excess power: rings of noise, and rings through the peaks of stripes or halftones."""
     r = radius(*spectrum.power.shape[1:]).numpy()
-    # Every colour axis counts equally, so the faint ones, where added noise stands out, are heard.
+    # Averaging log power weights all colour axes equally, including faint ones where added noise stands out.
     level = spectrum.power.double().log().mean(0).numpy()
     found: list[Excess] = []
     usable = r > 0
@@ -122,7 +122,7 @@ def excess_bands(spectrum: Spectrum) -> list[Excess]:
 
 
 def _strongest_ring(level: np.ndarray, r: np.ndarray, usable: np.ndarray) -> Excess | None:
-    """The ring whose raising best improves a smooth fit of log power, if it has a step at each edge."""
+    """Find the ring whose own offset best improves a smooth fit of log power, if its edges are sharp."""
     radii, level, trend = r[usable], level[usable], _smooth_terms(r)[usable]
     edges = _edges(radii)
     if len(edges) < 12:
@@ -152,7 +152,7 @@ def _strongest_ring(level: np.ndarray, r: np.ndarray, usable: np.ndarray) -> Exc
 
 
 def _smooth_terms(r: np.ndarray) -> np.ndarray:
-    """What a clean spectrum does: fall along the radius, favour some directions, ride high on the axes."""
+    """Return regressors for a clean spectrum: radial decay, preferred directions and power on the axes."""
     fy, fx = np.meshgrid(*map(np.fft.fftfreq, r.shape), indexing="ij")
     angle, log_r = np.arctan2(fy, fx), np.log(r.clip(min=1e-9))
     directions = [np.cos(2 * angle), np.cos(4 * angle), fy == 0, fx == 0]
@@ -160,14 +160,14 @@ def _smooth_terms(r: np.ndarray) -> np.ndarray:
 
 
 def _edges(radii: np.ndarray) -> np.ndarray:
-    """Radii between those of the frequencies, and 1."""
+    """Return candidate band edges: radii midway between those of the frequencies, and 1."""
     distinct = np.unique(radii)
     between = np.unique(((distinct[:-1] + distinct[1:]) / 2).round(3))
     return np.append(between[:: -(-len(between) // MOST_RINGS) or 1], 1.0)
 
 
 def _step(values: np.ndarray, depth: np.ndarray, count: int = 12) -> float:
-    """The median just inside an edge, where `depth` is positive, less that just outside."""
+    """Return the median just inside an edge, where `depth` is positive, minus the median just outside."""
     nearest = np.argsort(np.abs(depth), kind="stable")
     within, beyond = (values[nearest][side][:count] for side in (depth[nearest] >= 0, depth[nearest] < 0))
     return float(np.median(within) - np.median(beyond)) if len(within) and len(beyond) else 0.0
@@ -178,11 +178,13 @@ def _peaks(spectrum: Spectrum, r: np.ndarray) -> list[Excess]:
     power = (spectrum.power + torch.fft.fft2(spectrum.mean, norm="ortho").abs() ** 2).mean(0).numpy()
     shifts = [(y, x) for y in range(-3, 4) for x in range(-3, 4) if max(abs(y), abs(x)) > 1]
     around = np.zeros_like(power)
-    for y, x in shifts[: len(shifts) // 2]:  # opposite neighbours together, so that the slope cancels
+    # Opposite neighbours are paired, so that the spectrum's slope cancels.
+    for y, x in shifts[: len(shifts) // 2]:
         pair = np.roll(power, (y, x), (0, 1)) * np.roll(power, (-y, -x), (0, 1))
         np.maximum(around, np.sqrt(pair), out=around)
     ratio = np.where(cycles_per_pixel(*r.shape).numpy() * min(r.shape) > 2, power / around, 0)
-    reach = 1.5 * 2**0.5 / min(r.shape)  # in radius, past the bin on either side, into which a pattern leaks
+    # A pattern leaks into the bin on either side, so the band's half-width reaches past those bins.
+    reach = 1.5 * 2**0.5 / min(r.shape)
     strongest = np.argsort(-ratio, axis=None)[: int((ratio > LEAST_PEAK).sum())]
     return [
         Excess(Band(round(max(0, centre - reach), 3), round(min(1, centre + reach), 3)), float(height))

@@ -1,4 +1,4 @@
-"""Which images train, validate and test. Hashes of the pixels shuffle them, so names play no part."""
+"""Choosing images and splitting them into train, validation and test, shuffled by pixel hash, not name."""
 
 import hashlib
 import os
@@ -22,18 +22,18 @@ _SPLIT_WORD = re.compile(
 
 
 class Row(NamedTuple):
-    """An image or a patch, as far as splitting cares."""
+    """What splitting needs to know about one image or patch."""
 
     digest: bytes
     given: str
-    """The split it came in. Images that came in none count as training images."""
+    """The split that the source put this row in, or `train` if the source gave none."""
 
     group: Hashable
-    """The rows of one group stay together."""
+    """The rows of one group stay in the same split."""
 
 
 def split_named(path: str) -> str | None:
-    """The split that the outermost part of `path` names: `val/`, `x_train`, `test-00000-of-00001.parquet`."""
+    """Return the first split named in `path`, as in `val/`, `x_train` or `test-00000-of-00001.parquet`."""
     for part in path.split("/"):
         if len(named := {match.lastgroup for match in _SPLIT_WORD.finditer(part)}) == 1:
             return named.pop()
@@ -45,7 +45,7 @@ def without_split(name: str) -> str:
 
 
 def check_one_set(tables: Iterable[str]) -> None:
-    """Refuse to mix MNIST with Fashion-MNIST, or two configurations of a hub repository."""
+    """Refuse to mix data sets, such as MNIST and Fashion-MNIST or two configurations of a hub repository."""
     folders = defaultdict(set)
     for folder, name in map(posixpath.split, tables):
         if split := split_named(name):
@@ -59,12 +59,12 @@ def check_one_set(tables: Iterable[str]) -> None:
 
 
 def given_splits(names: Sequence[str]) -> list[str]:
-    """The split that each image came in."""
+    """Return the split that each image's folder names, or `train` if there is none."""
     folders = [name.rpartition("/")[0] for name in names]
     sizes = Counter(folders)
     shared = os.path.commonprefix([f"{folder}/" for folder in sizes]).rfind("/") + 1  # noqa: RUF071
     named = {folder: split_named(folder[shared:]) for folder in sizes}
-    # Classes can be called `train` and `test tube`. Real splits hold most of the images.
+    # A class can be called `train` or `test tube`, so folders count as splits only if they hold most images.
     in_splits = sum(size for folder, size in sizes.items() if named[folder])
     if TRAIN not in named.values() or 2 * in_splits <= len(names):
         return [TRAIN] * len(names)
@@ -72,15 +72,16 @@ def given_splits(names: Sequence[str]) -> list[str]:
 
 
 def spread(count: int, most: int, seed: int = 0) -> np.ndarray:
-    """Up to `most` of `count` positions, one from each equal stretch. A stride could alias with the data."""
+    """Pick up to `most` of `count` positions, one at random per equal stretch, as a stride could alias."""
     if most >= count:
         return np.arange(count)
     edges = np.arange(most + 1) * count // max(most, 1)
-    return np.random.RandomState(seed).randint(edges[:-1], edges[1:])  # a stream that NumPy never changes
+    # RandomState gives the same numbers in every NumPy release.
+    return np.random.RandomState(seed).randint(edges[:-1], edges[1:])
 
 
 def quotas(sizes: Mapping[str, int], limit: int | None) -> dict[str, int]:
-    """How many images each given split supplies. Held-out splits get a fifth of the limit."""
+    """Return how many images each given split supplies. A held-out split gets a fifth of the limit."""
     if limit is None or limit >= sum(sizes.values()):
         return dict(sizes)
     taken = {split: min(size, limit // 5, MOST_HELD_OUT) * (split != TRAIN) for split, size in sizes.items()}
@@ -91,7 +92,7 @@ def quotas(sizes: Mapping[str, int], limit: int | None) -> dict[str, int]:
 
 
 def choose(given: Sequence[str], in_name_order: np.ndarray, limit: int | None) -> np.ndarray:
-    """The positions of the images to use."""
+    """Return the positions of at most `limit` images, spread over each given split."""
     ordered = np.array(given)[in_name_order]
     members = {split: in_name_order[ordered == split] for split in set(given)}
     taken = quotas({split: len(positions) for split, positions in members.items()}, limit)
@@ -99,7 +100,7 @@ def choose(given: Sequence[str], in_name_order: np.ndarray, limit: int | None) -
 
 
 def split_rows(rows: Sequence[Row]) -> dict[str, list[int]]:
-    """Each split's row numbers, shuffled. Pixels that would be in two splits stay in the later one."""
+    """Return each split's shuffled row numbers. An image in two splits stays only in the later one."""
     members = {split: [number for number, row in enumerate(rows) if row.given == split] for split in SPLITS}
     members |= _carved(rows, members[TRAIN], [split for split in (VALIDATION, TEST) if not members[split]])
     taken: set[bytes] = set()
@@ -114,7 +115,8 @@ def split_rows(rows: Sequence[Row]) -> dict[str, list[int]]:
 def _carved(rows: Sequence[Row], pool: Sequence[int], missing: Sequence[str]) -> dict[str, list[int]]:
     """Fill the missing splits with whole groups, until each has a third as many rows as are left to train on.
 
-    Test fills first, then validation. Dealt in turn, one added image would swap most of the two.
+    Test is filled first, then validation. If groups were dealt to them in turn, adding one image would swap
+    most of their contents.
     """
     groups = defaultdict(list)
     for number in pool:
@@ -123,7 +125,8 @@ def _carved(rows: Sequence[Row], pool: Sequence[int], missing: Sequence[str]) ->
     carved: dict[str, list[int]] = {split: [] for split in (TRAIN, *missing)}
 
     def room(split: str) -> int:
-        return quota - len(carved[split]) if carved[split] else 2 * quota  # rather too full than empty
+        # An empty split accepts an oversized group, because too full is better than empty.
+        return quota - len(carved[split]) if carved[split] else 2 * quota
 
     for group in sorted(
         groups.values(), key=lambda group: _hash(min(rows[number].digest for number in group))
@@ -137,7 +140,7 @@ def _shuffled(rows: Sequence[Row], numbers: Sequence[int]) -> list[int]:
 
     def place(number: int) -> bytes:
         digest = rows[number].digest
-        copies[digest] += 1  # copies are shuffled apart, or a prefix would not be a fair sample
+        copies[digest] += 1  # Duplicates are shuffled apart, so that any prefix is a fair sample.
         return _hash(digest + copies[digest].to_bytes(8))
 
     return sorted(numbers, key=place)

@@ -1,4 +1,4 @@
-"""How values that are not pictures become a model's signal, and how a signal goes back."""
+"""Normalising data that is not pictures into a model's signal, and restoring its original units."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -7,11 +7,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-# About that of pictures from -1 to 1, which the noise schedules were made for.
+# This is roughly the standard deviation of pictures on [−1, 1], which noise schedules were made for.
 SIGNAL_DEVIATION = 0.5
 
 _FLOAT32_SCALES = 1e-30, 1e30
-_FLOAT32_OFFSET = 1000  # in scales. Up to here float32 resolves a ten-thousandth of one
+# While the mean is within this many scales of 0, float32 resolves a ten-thousandth of a scale.
+_FLOAT32_OFFSET = 1000
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,19 @@ class Units:
 
     mean: tuple[float, ...]
     scale: tuple[float, ...]
-    """0 for a constant channel, which so comes back as that constant whatever the signal."""
+    """A constant channel has scale 0, so it is restored to that constant whatever the signal."""
 
     dtype: str
-    """The type that the values were stored as. It is only a record."""
+    """The type that the values were stored as, kept only for information."""
 
     @classmethod
     def measure(cls, images: Callable[[], Iterable[np.ndarray]], dtype: str) -> Self:
-        """The units that give `images()`, each float64 (C, H, W), mean 0 and SIGNAL_DEVIATION."""
+        """Find the units that give float64 (C, H, W) `images()` mean 0 and deviation SIGNAL_DEVIATION."""
         low: Any = np.inf
         high: Any = -np.inf
         for image in images():
             low, high = np.minimum(low, image.min(axis=(1, 2))), np.maximum(high, image.max(axis=(1, 2)))
-        # Moments of the values' share of their range, so that no offset cancels and no square overflows.
+        # Moments are taken after scaling to [0, 1], which avoids cancellation and overflow.
         span, count, sums = high - low, 0, np.zeros((2, len(low)))
         for image in images():
             shares = (image.reshape(len(low), -1) - low[:, None]) / np.where(span == 0, 1, span)[:, None]
@@ -43,13 +44,13 @@ class Units:
         return cls(tuple((low + span * mean).tolist()), tuple(scale.tolist()), dtype)
 
     def normalise(self, values: ArrayLike) -> np.ndarray:
-        """(N, C, H, W) values as a float32 signal."""
+        """Return (N, C, H, W) values as a float32 signal."""
         values = np.asarray(values, np.float64)
         mean, scale = self._columns(values)
         return ((values - mean) / np.where(scale == 0, 1, scale)).astype(np.float32, order="C")
 
     def restore(self, signal: ArrayLike) -> np.ndarray:
-        """An (N, C, H, W) signal in the original units: float32, or float64 where that would lose detail."""
+        """Return an (N, C, H, W) signal in the original units, as float32 unless that would lose detail."""
         signal = np.asarray(signal, np.float64)
         mean, scale = self._columns(signal)
         narrow = all(map(_fits_float32, self.mean, self.scale))
@@ -63,7 +64,7 @@ class Units:
         return cls(tuple(map(float, content["mean"])), tuple(map(float, content["scale"])), content["dtype"])
 
     def _columns(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if images.shape[-3:-2] != (len(self.mean),):  # broadcasting would hide it
+        if images.shape[-3:-2] != (len(self.mean),):  # Broadcasting would hide a wrong channel count.
             raise ValueError(f"expected shape (N, {len(self.mean)}, H, W), not {images.shape}.")
         return np.reshape(self.mean, (-1, 1, 1)), np.reshape(self.scale, (-1, 1, 1))
 

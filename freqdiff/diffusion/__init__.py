@@ -1,1 +1,1 @@
-"""The diffusion maths: schedule, denoiser, training recipe and samplers."""
+"""The diffusion model: its process, U-Net, training recipes, samplers and use of diffusers' parts."""

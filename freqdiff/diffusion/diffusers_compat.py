@@ -1,4 +1,4 @@
-"""Users' own diffusers parts: building them from configs, and sampling from a U-Net that they trained."""
+"""Users' diffusers U-Nets and schedulers: building them from configs, loading weights, and sampling."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ from freqdiff.noise.operator import Operator
 from freqdiff.noise.schedule import Schedule
 
 PREDICTIONS = "epsilon", "v_prediction"
-RECIPE_KEY = "_freqdiff_recipe"  # in the config of an exported network that is not a stock one
+RECIPE_KEY = "_freqdiff_recipe"  # This config key marks an exported network whose recipe is not a stock one.
 CLIP_KEYS = (
     "clip_sample",
     "clip_sample_range",
@@ -32,7 +32,7 @@ CLIP_KEYS = (
     "dynamic_thresholding_ratio",
     "sample_max_value",
 )
-LEAST_SIGNAL = 2**-24  # a schedule that ends with none would have σ = ∞
+LEAST_SIGNAL = 2**-24  # This floor on ᾱ keeps σ finite in a schedule that ends with no signal.
 
 
 def build_unet(config: Mapping[str, Any]) -> UNet2DModel:
@@ -46,7 +46,7 @@ def build_unet(config: Mapping[str, Any]) -> UNet2DModel:
 
 
 def build_scheduler(config: Mapping[str, Any]) -> Any:
-    """As diffusers builds it, with the defaults of its class. A config that names none is DDPM's."""
+    """Build the scheduler that `config` names, or else a `DDPMScheduler`, with that class's defaults."""
     kind = getattr(diffusers, name := str(config.get("_class_name", "DDPMScheduler")), None)
     if not (
         inspect.isclass(kind) and issubclass(kind, diffusers.SchedulerMixin) and _takes(kind, "beta_schedule")
@@ -72,7 +72,7 @@ def prediction_of(scheduler: Any) -> str:
 
 
 def clip_of(scheduler: Any) -> Clip | None:
-    """How it keeps x̂_0 in range. A scheduler that does not say clamps to the pixel range."""
+    """Return how the scheduler clips x̂_0, or None if it does not. The default is the pixel range."""
     get = scheduler.config.get
     if get("thresholding"):
         return Clip(get("sample_max_value", 1.0), get("dynamic_thresholding_ratio", 0.995))
@@ -80,7 +80,7 @@ def clip_of(scheduler: Any) -> Clip | None:
 
 
 def schedule_of(scheduler: Any) -> Schedule:
-    """The one that its `add_noise` trains with."""
+    """Return the schedule that the scheduler's `add_noise` applies in training."""
     if not hasattr(scheduler, "alphas_cumprod") or scheduler.config.get("use_flow_sigmas"):
         raise _no_betas(type(scheduler).__name__)
     if scheduler.config.get("timestep_type") == "continuous":
@@ -96,7 +96,7 @@ def schedule_of(scheduler: Any) -> Schedule:
 
 
 def read_weights(path: Path, config: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """From a file, or a folder that diffusers saved. Arrays travel to the workers without a copy."""
+    """Read a weights file or diffusers folder as NumPy arrays, which reach workers without a copy."""
     if not path.exists():
         raise InputError(f"--weights {path} does not exist.")
     try:
@@ -128,12 +128,13 @@ def _build(kind: Any, config: Mapping[str, Any], flag: str, also: Sequence[Any] 
     known = set(inspect.signature(kind).parameters)
     excused = known.union(*(inspect.signature(other).parameters for other in also), ["_class_name"])
     for key in config.keys() - excused:
-        # diffusers ignores what it does not know. Files that it saved hold stale keys, but no near misses.
+        # diffusers silently ignores unknown keys. A config that it saved (one with a `_class_name`) may hold
+        # stale keys, so there only likely typos are refused.
         if "_class_name" not in config or get_close_matches(key, excused, cutoff=0.85):
             raise unknown(f"key of {flag},", key, sorted(known))
     try:
         return kind(**{key: value for key, value in config.items() if key in known})
-    except Exception as error:  # it checks little, so a bad value can fail in any way
+    except Exception as error:  # diffusers validates little, so a bad value can raise anything.
         raise InputError(f"diffusers cannot build {flag}: {shorten(str(error), 250)}") from None
 
 
@@ -148,12 +149,12 @@ def sample_unet(
     steps: int = 40,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """`n` images from a `UNet2DModel` that learnt to predict ε or v under `operator`'s noise.
+    """Sample `n` images from a `UNet2DModel` that learnt to predict ε or v under `operator`'s noise.
 
     A diffusers pipeline would start from white noise and add more of it. `scheduler` is the one used in
-    training, and `images` are the training images, whose mean and spectrum give the right start. If they are
-    uint8, the network is taken to work on [−1, 1] and samples are uint8. If they are floats, they are what
-    the network trained on, and samples are floats like them.
+    training, and `images` are the training images, whose mean and spectrum give the right start. For uint8
+    images, the network is assumed to work on [−1, 1] and the samples are uint8. Float images must be on the
+    scale that the network trained on, and the samples are floats on that scale.
     """
     if recipe_name := getattr(unet, "config", {}).get(RECIPE_KEY):
         raise InputError(

@@ -1,4 +1,4 @@
-"""One diffusion process: its noise, its loss, the right start, and the way back to images."""
+"""A diffusion process: its noise, training loss, starting distribution, sampling and SNR profile."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,8 +14,8 @@ from freqdiff.noise.grid import filtered, half_plane, radial_profile
 from freqdiff.noise.operator import Amplitudes, Operator
 from freqdiff.noise.schedule import Schedule
 
-DROWNED_SNR = 0.1  # of the strongest frequency, where sampling starts
-CLEAN_SNR = 12  # of the weakest frequency, where sampling ends
+DROWNED_SNR = 0.1  # Sampling starts where the strongest frequency has this SNR.
+CLEAN_SNR = 12  # Sampling ends where the weakest frequency has this SNR.
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,9 @@ class Process:
     recipe: Recipe = field(default_factory=DDPM)
     omitted: Sequence[Band] = ()
     bounded: bool = True  # whether the images lie in [−1, 1], once any omitted band is back
-    trains_as_sampled: bool = False  # on the sampler's noise range only, and through its clamp
-    clip: Clip = field(default_factory=Clip)  # used if it is `bounded`
+    # If true, training covers only the sampler's noise range, and the loss allows for the sampler's clamp.
+    trains_as_sampled: bool = False
+    clip: Clip = field(default_factory=Clip)  # applied only if `bounded`
 
     def kept(self) -> Tensor | None:
         return kept_frequencies(self.omitted, *self.spectrum.mean.shape[-2:])
@@ -53,12 +54,12 @@ class Process:
         return self.operator.trainable(height, width, self.kept())
 
     def worst_final_snr(self) -> float:
-        """The highest SNR left at T. Above 1 the start, not the model, draws that frequency."""
+        """Return the highest SNR left at T. Above 1, the Gaussian start decides that frequency."""
         sigma = self.schedule.sigma[-1]
         return float((self.spectrum.power / (sigma * self.amplitudes().at(sigma)) ** 2).max())
 
     def noise_range(self) -> range:
-        """The timesteps at which there is something to denoise, for this data under this operator.
+        """Return the timesteps at which there is something to denoise, for this data under this operator.
 
         Above them noise drowns every frequency, so the Gaussian start is already right and a network can add
         only its own error, times σ. Below them the noise is faint beside the signal at every frequency.
@@ -70,11 +71,11 @@ class Process:
         )
 
     def timesteps(self, count: int) -> Tensor:
-        """Those that a sampler visits."""
+        """Return the timesteps that a sampler visits in at most `count` steps."""
         return self.schedule.timesteps(count, self.noise_range())
 
     def training_timesteps(self) -> Tensor:
-        """Training picks evenly among these."""
+        """Return the timesteps that training draws from uniformly."""
         among = self.noise_range() if self.trains_as_sampled else range(len(self.schedule.alpha_bar))
         return self.recipe.timesteps(self.schedule, among)
 
@@ -83,7 +84,7 @@ class Process:
 
 
 class Diffusion:
-    """A process with its tables on one device. Nothing here reads a value back from it."""
+    """A process with its tensors on one device. No method copies a value back to the host."""
 
     def __init__(self, process: Process, device: torch.device, dtype: torch.dtype) -> None:
         def resident(values: Tensor) -> Tensor:
@@ -103,7 +104,7 @@ class Diffusion:
         return Level(t, sigma, self.amplitudes.at(sigma), self.data)
 
     def loss(self, predict: Predictor, clean: Tensor, white: Tensor, t: Tensor) -> Tensor:
-        """`clean` has no omitted band, and what the network answers in one is not counted."""
+        """Return the mean squared error outside the omitted bands, which `clean` must already lack."""
         level = self.level(t)
         error = self.recipe.error(predict, clean, filtered(white, self._only_kept(level.weights)), level)
         if self.forgives_overshoot:
@@ -126,7 +127,7 @@ class Diffusion:
         sampler: str,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """One image for each field of `white` noise, without any omitted band."""
+        """Sample one image from each field of `white` noise. The images lack the omitted bands."""
         timesteps, size = timesteps.to(white.device), white.shape[-2:]
         whole: Tensor | None = None
 
@@ -139,11 +140,10 @@ class Diffusion:
             clean = self.recipe.estimate(predict, torch.fft.irfft2(x, s=size), level)
             if not self.bounded:
                 return coefficients(clean)
-            # An image without a band is out of range: it is the whole image that is clamped.
+            # Removing a band takes an image out of range, so the clamp applies with that band restored.
             whole = self.clip(clean) if self.kept is None else into_range(clean, self.kept, whole)
-            return coefficients(
-                whole + 0 * clean
-            )  # an overflow must show as divergence, not hide behind the clamp
+            # Adding 0 * clean turns an overflow into NaN, so that the clamp cannot hide divergence.
+            return coefficients(whole + 0 * clean)
 
         def noise() -> Tensor:
             return coefficients(torch.empty_like(white).normal_(generator=generator))
@@ -158,17 +158,17 @@ class Diffusion:
 
 @dataclass(frozen=True)
 class SnrProfile:
-    """For each ring of frequencies, as `radial_profile` has them."""
+    """How the SNR falls in each ring of frequencies, with the rings of `radial_profile`."""
 
     drowns_at: list[int | None]  # the first timestep with more noise than signal, if there is one
     final_snr: list[float]
-    worst_final_snr: float  # of any one frequency and colour axis
+    worst_final_snr: float  # the highest over all frequencies and colour axes
 
 
 def snr_profile(process: Process) -> SnrProfile:
     sigma, amplitudes = process.schedule.sigma, process.amplitudes()
     signal = radial_profile(process.spectrum.power.double().mean(0))[1]
-    # Variances mix linearly in time, so each ring's can stand for its frequencies'.
+    # Variances mix linearly over time, so they can be averaged over each ring before mixing.
     rings = amplitudes.map(lambda w: radial_profile(w.square())[1].sqrt())
     snr = signal / (sigma[:, None] * rings.at(sigma[:, None])) ** 2
     first = torch.count_nonzero(snr >= 1, 0).tolist()

@@ -1,4 +1,4 @@
-"""Recipes: what a network is shown of x = x_0 + σ·ε, what it must answer, and how that gives x̂_0."""
+"""Recipes: the network's input for x = x_0 + σ·ε, its training target, and how its output gives x̂_0."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,15 +11,15 @@ from torch import Tensor
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.noise.schedule import Schedule
 
-Predictor = Callable[[Tensor, Tensor], Tensor]  # a network, of an image and its time
+Predictor = Callable[[Tensor, Tensor], Tensor]  # a network, called with images and their times
 
-LOG_SIGMA = -0.5, 1.3  # its mean and deviation in training
+LOG_SIGMA = -0.5, 1.3  # the mean and standard deviation of log σ in spectral training
 TIME_PER_LOG_SIGMA = 4
 
 
 @dataclass(frozen=True)
 class Level:
-    """How much noise each image of a batch holds, and the data that it is added to."""
+    """The noise level of each image in a batch, with the spectrum of the data."""
 
     t: Tensor  # (N,)
     sigma: Tensor  # (N, 1, 1, 1)
@@ -29,26 +29,26 @@ class Level:
 
 @dataclass(frozen=True)
 class Recipe(ABC):
-    """A new recipe is a subclass of this, and its entry in `RECIPES`."""
+    """A way to train and read a network. To add one, subclass this and list it in `RECIPES`."""
 
     prediction: str = "epsilon"  # the scheduler's prediction_type, which only a stock recipe follows
 
-    # A stock network takes t and predicts ε or v, as diffusers' schedulers expect. Any other starts with a
-    # zero output, takes no trained weights, and is marked in an export so that no stock sampler accepts it.
+    # A stock network takes t and predicts ε or v, as diffusers' schedulers expect. Any other network starts
+    # with zero output, takes no pretrained weights, and is marked on export so that stock samplers refuse it.
     stock: ClassVar[bool] = False
     pixelwise: ClassVar[bool] = True  # whether `error` is a positive multiple of x_0 − x̂_0
     suggested_match: ClassVar[float] = 0.15  # the k of w = S^(k/2) that a search tries first
 
     @abstractmethod
     def error(self, predict: Predictor, clean: Tensor, noise: Tensor, level: Level) -> Tensor:
-        """What training squares."""
+        """Return the residual whose mean square is the training loss."""
 
     @abstractmethod
     def estimate(self, predict: Predictor, x: Tensor, level: Level) -> Tensor:
-        """x̂_0."""
+        """Return x̂_0, the estimate of the clean images behind `x`."""
 
     def timesteps(self, schedule: Schedule, among: range) -> Tensor:
-        """Training picks evenly from these, which lie in `among`."""
+        """Return the timesteps in `among` that training draws from uniformly. Repeats add weight."""
         return torch.arange(among.start, among.stop)
 
 
@@ -79,7 +79,7 @@ class Spectral(Recipe):
     """
 
     pixelwise = False
-    suggested_match = 0.5  # noise that follows the data pays only if the recipe expects it
+    suggested_match = 0.5  # Data-matched noise helps only under a recipe that accounts for it.
 
     def error(self, predict: Predictor, clean: Tensor, noise: Tensor, level: Level) -> Tensor:
         linear, spread, answer = _parts(predict, clean + level.sigma * noise, level)
@@ -98,7 +98,7 @@ RECIPES: dict[str, type[Recipe]] = {"ddpm": DDPM, "spectral": Spectral}
 
 
 def _predict_from_x_t(predict: Predictor, x: Tensor, level: Level) -> Tensor:
-    """DDPM's networks see Eq. 4's x_t = √ᾱ·x."""
+    """Run the network on Eq. 4's x_t = √ᾱ·x, the input that DDPM networks expect."""
     return predict(x * _root_alpha_bar(level), level.t).to(x.dtype)
 
 
@@ -112,11 +112,11 @@ def log_normal_timesteps(schedule: Schedule, mean: float, deviation: float) -> T
 
 
 def _parts(predict: Predictor, x: Tensor, level: Level) -> tuple[Tensor, Tensor, Tensor]:
-    """The linear estimate, its error's deviation, and the network's answer, as Fourier coefficients."""
+    """Return the linear estimate, its error's deviation and the network's output, as Fourier coefficients."""
     signal, noise = level.data.power, (level.sigma * level.weights) ** 2
     coefficients, total = _coefficients(x - level.data.mean, level), signal + noise
-    # Shown x itself, a network sees mostly low frequencies and noise. So each frequency is faded by how much
-    # of it is signal, and half whitened.
+    # Raw x is dominated by low frequencies and noise. So the network's input is half whitened, and each
+    # frequency is scaled by the square root of its share of signal.
     emphasis = (signal / total).sqrt() * total**-0.25
     emphasis = emphasis * (emphasis**2 * total).mean((1, 2, 3), keepdim=True).rsqrt()
     answer = predict(_image(emphasis * coefficients, level), TIME_PER_LOG_SIGMA * level.sigma.log().flatten())

@@ -1,7 +1,7 @@
 """Samplers for x = x_0 + σ(f, t)·z, written on Fourier coefficients, where shaped noise is diagonal.
 
 `levels[i]` holds σ(f) at step i. `denoise(x, i)` gives the coefficients of x̂_0, and `noise()` those of
-fresh white noise. Every sampler calls `denoise` once a level and returns its last answer.
+fresh white noise. Every sampler calls `denoise` once per level and returns the last x̂_0.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Noise = Callable[[], Tensor]
 
 
 def ddpm(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
-    """Ancestral sampling at any stride. Eq. 2 adds white noise; the posterior's is shaped like the rest."""
+    """Sample ancestrally at any stride. Unlike Eq. 2's white noise, the posterior noise here is shaped."""
     for i in range(len(levels) - 1):
         kept = (levels[i + 1] / levels[i]) ** 2
         x = _towards(denoise(x, i), x, kept) + levels[i + 1] * (1 - kept).sqrt() * noise()
@@ -21,7 +21,7 @@ def ddpm(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
 
 
 def ddim(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
-    """Song et al. (2021), with η = 0."""
+    """DDIM (Song et al., 2021), with η = 0."""
     for i in range(len(levels) - 1):
         x = _towards(denoise(x, i), x, levels[i + 1] / levels[i])
     return denoise(x, len(levels) - 1)
@@ -33,12 +33,12 @@ def dpm_solver(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Ten
 
 
 def sde_dpm_solver(denoise: Denoise, x: Tensor, levels: Tensor, noise: Noise) -> Tensor:
-    """The same extrapolation in ancestral steps, whose fresh noise washes out a weak network's errors."""
+    """DPM-Solver++ 2M with ancestral steps, whose fresh noise washes out a weak network's errors."""
     return ddpm(_extrapolating(denoise, levels), x, levels, noise)
 
 
 def _extrapolating(denoise: Denoise, levels: Tensor) -> Denoise:
-    """`denoise`, carried half a step on along its last two answers, except at the first and last level."""
+    """Wrap `denoise` to extrapolate half a step from its last two outputs, except at the end levels."""
     step_sizes = (levels[:-1] / levels[1:]).log()
     latest: Tensor | None = None
 

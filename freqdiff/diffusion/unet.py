@@ -22,7 +22,7 @@ from torch.nn.functional import (
 def standard_unet(
     channels: int, widths: Sequence[int], layers: int, attention: int, groups: int
 ) -> UNet2DModel:
-    """`attention` counts the deepest levels that have it."""
+    """Build the standard U-Net, with attention in its `attention` deepest levels."""
     kinds = ["Attn" * (level >= len(widths) - attention) for level in range(len(widths))]
     unet = UNet2DModel(
         in_channels=channels,
@@ -34,7 +34,8 @@ def standard_unet(
         add_attention=attention > 0,
         norm_num_groups=groups,
     )
-    return zeroed(unet, "conv_out.", "conv2.")  # as in DDPM: the output, and every residual branch
+    # As in DDPM, the output layer and every residual branch start at zero.
+    return zeroed(unet, "conv_out.", "conv2.")
 
 
 def zeroed(unet: UNet2DModel, *layers: str) -> UNet2DModel:
@@ -46,15 +47,15 @@ def zeroed(unet: UNet2DModel, *layers: str) -> UNet2DModel:
 
 class Denoiser(nn.Module):
     def __init__(self, unet: UNet2DModel, unshuffle: int = 1) -> None:
-        """`unshuffle` trades resolution for channels."""
+        """Wrap `unet`. Each `unshuffle` × `unshuffle` block of pixels is folded into channels."""
         super().__init__()
         self.unet, self.unshuffle = unet, unshuffle
         self.multiple = unshuffle * 2 ** (len(unet.config.block_out_channels) - 1)
         for block in unet.modules():
             if isinstance(block, ResnetBlock2D):
-                block.training = (
-                    False  # or it copies its input out of channels last; its dropout still trains
-                )
+                # In training mode the block copies its input out of the channels-last layout.
+                # Its dropout is a child module with its own flag, so dropout stays on.
+                block.training = False
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         height, width = x.shape[-2:]
@@ -64,10 +65,10 @@ class Denoiser(nn.Module):
 
 
 class FastResnet(ResnetBlock2D):
-    """Adds in place, skips a division by 1, and never copies its input out of channels last."""
+    """A ResNet block that adds in place, skips a division by 1, and keeps the channels-last layout."""
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        # A bias costs a pass over the gradient, so each rides on an addition that is made anyway.
+        # Each bias costs a pass over the gradient, so biases are folded into additions that happen anyway.
         shift = self.time_emb_proj(silu(time)) + self.conv1.bias
         h = conv2d(silu(self.norm1(x)), self.conv1.weight, padding=1).add_(shift[:, :, None, None])
         h = silu(self.norm2(h))
@@ -79,16 +80,16 @@ class FastResnet(ResnetBlock2D):
 
 
 class FastUpsample(Upsample2D):
-    """Doubled pixels under a 3×3 kernel are the pixels under a transposed 4×4: 4/9 of the products."""
+    """Computes 2× upsampling and a 3×3 convolution as one transposed 4×4, with 4/9 of the products."""
 
     def forward(self, x: Tensor, *_: Any) -> Tensor:
-        # Padded by hand: on CUDA, some torch releases forget the pool's own padding in its gradient.
+        # Pad by hand, because on CUDA some torch releases ignore the pool's own padding in its gradient.
         kernel = avg_pool2d(pad(self.conv.weight, (1, 1, 1, 1)), 2, stride=1, divisor_override=1)
         return conv_transpose2d(x, kernel.flip(2, 3).transpose(0, 1), self.conv.bias, stride=2, padding=1)
 
 
 def with_fast_blocks(unet: UNet2DModel) -> UNet2DModel:
-    """Blocks with options that ours leave out stay as they are."""
+    """Swap in the fast blocks, except where a block uses an option that they do not implement."""
     for block in unet.modules():
         if type(block) is ResnetBlock2D and _is_plain(block):
             block.__class__ = FastResnet

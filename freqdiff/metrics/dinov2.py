@@ -9,7 +9,7 @@ from timm.models.vision_transformer import vit_small_patch14_dinov2
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-# The file is laid out for the transformers library, whose import alone would slow every worker.
+# The weights file uses the names of the transformers library, whose import would slow every worker.
 _TIMM_NAMES = {
     "embeddings.cls_token": "cls_token",
     "embeddings.position_embeddings": "pos_embed",
@@ -24,7 +24,7 @@ _TIMM_NAMES = {
 
 
 class Dinov2(nn.Module):
-    """The class token after the last layer norm, 384 features."""
+    """DINOv2, whose 384 features are the class token after the last layer norm."""
 
     def __init__(self, weights: Mapping[str, Tensor], input_px: int) -> None:
         super().__init__()

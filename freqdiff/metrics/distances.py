@@ -12,7 +12,7 @@ PAIRS_AT_ONCE = 1 << 23  # 64 MB of float64
 
 
 class _Precomputed(nn.Identity):
-    """Stands in for torchmetrics' network, which it would otherwise download."""
+    """A placeholder network, which stops torchmetrics from downloading its own."""
 
     def __init__(self, num_features: int) -> None:
         super().__init__()
@@ -20,18 +20,18 @@ class _Precomputed(nn.Identity):
 
 
 def fid(real: Tensor, fake: Tensor) -> float:
-    """The Fréchet distance between Gaussians fitted to each set (Heusel et al., 2017)."""
+    """Return the Fréchet distance between Gaussians fitted to each set (Heusel et al., 2017)."""
     if min(len(real), len(fake)) < real.shape[1]:
         return _fid_of_few(real, fake)
-    # Workers score on their own: syncing would wait for ranks that never call this.
+    # Each worker scores alone, so syncing would wait for ranks that never call this.
     metric = FrechetInceptionDistance(_Precomputed(real.shape[1]), sync_on_compute=False).to(real.device)
     metric.update(real, real=True)
     metric.update(fake, real=False)
-    return max(metric.compute().item(), 0.0)  # rounding takes equal sets just below zero
+    return max(metric.compute().item(), 0.0)  # Rounding can put the FID of equal sets just below zero.
 
 
 def _fid_of_few(real: Tensor, fake: Tensor) -> float:
-    """The same from a matrix as small as the sets, where features outnumber images.
+    """Compute FID from an images × images matrix, which is smaller when features outnumber images.
 
     With each covariance as AᵀA, the trace of √(Σ₁Σ₂) is the sum of the singular values of A₁A₂ᵀ.
     """
@@ -41,16 +41,16 @@ def _fid_of_few(real: Tensor, fake: Tensor) -> float:
 
 
 def kid(real: Tensor, fake: Tensor) -> float:
-    """The unbiased squared MMD under a cubic kernel (Bińkowski et al., 2018).
+    """Return the unbiased squared MMD under a cubic kernel (Bińkowski et al., 2018).
 
-    Over all pairs: the value that the usual mean over random subsets tends to, without its noise.
+    All pairs are used, which gives the limit of the usual mean over random subsets without its noise.
     """
     across = _kernel_sum(real, fake) / (len(real) * len(fake))
     return float(_mean_kernel_within(real) + _mean_kernel_within(fake) - 2 * across)
 
 
 def precision_and_recall(real: Tensor, fake: Tensor) -> tuple[float, float]:
-    """The share of each set on the other's nearest-neighbour manifold (Kynkäänniemi et al., 2019)."""
+    """Return the share of each set on the other's nearest-neighbour manifold (Kynkäänniemi et al., 2019)."""
     real_radii, fake_radii = _squared_radii(real), _squared_radii(fake)
     precise = torch.zeros_like(fake_radii, dtype=torch.bool)
     recalled = torch.zeros_like(real_radii, dtype=torch.bool)
@@ -70,8 +70,8 @@ def _mean_kernel_within(a: Tensor) -> float:
 
 
 def _squared_radii(a: Tensor) -> Tensor:
-    """From each point to its k-th nearest neighbour."""
-    nearest = min(NEIGHBOURS + 1, len(a))  # the nearest of all is the point itself
+    """Return the squared distance from each point to its k-th nearest neighbour."""
+    nearest = min(NEIGHBOURS + 1, len(a))  # Each point's nearest neighbour is the point itself.
     radii = a.new_empty(len(a))
     for rows, distances in _squared_distances(a, a):
         radii[rows] = distances.topk(nearest, largest=False).values[:, -1]
@@ -79,13 +79,13 @@ def _squared_radii(a: Tensor) -> Tensor:
 
 
 def _squared_distances(a: Tensor, b: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    # Not torch.cdist, which would copy all of b for every block.
+    # torch.cdist is avoided because it would copy all of b for every block.
     a_squares, b_squares = (torch.linalg.vector_norm(x, dim=1).square() for x in (a, b))
     for rows in _row_blocks(a, b):
         yield rows, torch.addmm(b_squares, a[rows], b.T, alpha=-2).add_(a_squares[rows, None])
 
 
 def _row_blocks(a: Tensor, b: Tensor) -> Iterator[slice]:
-    """Slices of `a` whose pairs with all of `b` fit in memory."""
+    """Return slices of `a` so short that their pairs with all of `b` fit in memory."""
     count = max(1, PAIRS_AT_ONCE // len(b))
     return (slice(start, start + count) for start in range(0, len(a), count))

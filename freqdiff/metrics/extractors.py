@@ -20,20 +20,21 @@ from freqdiff.user_code import UserFunction
 
 Images = Tensor | np.ndarray  # (N, C, H, W) as a data set stores them: uint8 pixels, or a float32 signal
 
-# A CPU is fastest while a batch's activations stay in its caches; a GPU wants to be kept full.
+# A CPU is fastest when a batch's activations fit in its caches, while a GPU needs large batches.
 CPU_BATCH_PIXELS = 32 * 75 * 75
 GPU_BATCH_PIXELS = 64 * 299 * 299
 
-# A name stands for one verified file, so a worker keeps its network from one trial to the next.
+# A name identifies one verified weights file, so a worker can reuse a built network across trials.
 _built: dict[tuple[str, int, torch.device], nn.Module] = {}
 
 Advance = Callable[[float], None]
-GREY_RANGE = 3 * SIGNAL_DEVIATION  # the signal that an extractor sees as white; nothing is cut off there
+# An extractor sees this signal value as white. Larger values are not clipped.
+GREY_RANGE = 3 * SIGNAL_DEVIATION
 IMAGES_A_CALL = 64
 
 
 class _Architecture(NamedTuple):
-    module: str  # by name, because torchvision and timm take seconds to import
+    module: str  # The class is given by name because torchvision and timm take seconds to import.
     unused_weights: tuple[str, ...]
 
 
@@ -46,7 +47,7 @@ _ARCHITECTURES = {
 
 @dataclass(frozen=True, eq=False)
 class FeatureNetwork:
-    """An extractor as plain values, which any process can run with no files at hand."""
+    """A pretrained extractor held as plain values, so that any process can run it without reading files."""
 
     name: str
     input_px: int
@@ -63,7 +64,7 @@ class FeatureNetwork:
     def features(
         self, images: Images, device: torch.device, advance: Callable[[float], None] = lambda count: None
     ) -> Tensor:
-        """Float32 (N, D) on `device`."""
+        """Return float32 (N, D) features on `device`."""
         rows = []
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             module = self._module(device)
@@ -83,13 +84,13 @@ class FeatureNetwork:
 
 
 def float_batches(images: Images, device: torch.device, resized_px: int = 0) -> Iterator[Tensor]:
-    """The images as float32 grey levels, so few at a time that memory does not grow with their number."""
+    """Yield the images as float32 on the 0–255 scale, in batches small enough to bound memory use."""
     budget = CPU_BATCH_PIXELS if device.type == "cpu" else GPU_BATCH_PIXELS
     count = max(1, budget // max(images.shape[2] * images.shape[3], resized_px**2))
     for start in range(0, len(images), count):
         batch = images[start : start + count]
         if isinstance(batch, np.ndarray):
-            batch = torch.from_numpy(batch.copy())  # torch cannot wrap a read-only array
+            batch = torch.from_numpy(batch.copy())  # torch cannot wrap a read-only array.
         yield batch.to(device).float() if batch.dtype == torch.uint8 else (batch.to(device) + 1) * 127.5
 
 
@@ -105,10 +106,10 @@ def _read_arrays(path: Path, unused: tuple[str, ...]) -> dict[str, np.ndarray]:
 class Extractor(Protocol):
     @property
     def key(self) -> str:
-        """Changes whenever its features do."""
+        """A cache key that changes whenever the extractor's features do."""
 
     def features(self, images: Images, device: torch.device, advance: Advance = ...) -> Tensor:
-        """(N, D) for images as a data set stores them."""
+        """Return (N, D) features of images in the form that a data set stores."""
 
 
 def _silent(count: float) -> None:
@@ -117,7 +118,7 @@ def _silent(count: float) -> None:
 
 @dataclass(frozen=True, eq=False)
 class EachChannel:
-    """Every channel as a grey picture, with the features side by side so that FID sees how they covary."""
+    """Treats each channel as a grey picture and concatenates the features, so FID sees their covariance."""
 
     network: Extractor
 
@@ -139,7 +140,8 @@ class EachChannel:
 class ThroughFunction:
     """A user's function of float32 images in their original units.
 
-    With no `then` it is the extractor. Otherwise it is a decoder, whose pictures `then` describes.
+    Without `then`, the function returns the features. With it, the function decodes to pictures, and `then`
+    extracts their features.
     """
 
     code: UserFunction
@@ -162,7 +164,7 @@ class ThroughFunction:
         return torch.cat(rows)
 
     def tried_on(self, images: Images) -> Self:
-        """With a fingerprint of its file and of what it answers, which follows any weights that it loads."""
+        """Return a copy fingerprinted by the function's file and output, so changed weights show too."""
         answer = self._answer(images[:2], torch.device("cpu")).double()
         summary = digest(f"{answer.abs().mean():.3g} {answer.std():.3g}")[:8]
         return replace(self, fingerprint=f"{self.code.fingerprint}-{summary}")

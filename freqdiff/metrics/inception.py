@@ -11,7 +11,7 @@ from torchvision.models.inception import BasicConv2d, Inception3
 
 
 class Inception(nn.Module):
-    """The ImageNet network of torchvision and timm: the spatial mean of Mixed_6e, 768 features."""
+    """The ImageNet network of torchvision and timm. Its 768 features are the spatial mean of Mixed_6e."""
 
     def __init__(self, weights: Mapping[str, Tensor], input_px: int) -> None:
         super().__init__()
@@ -19,19 +19,19 @@ class Inception(nn.Module):
         self.blocks = _blocks_through("Mixed_6e", weights)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        # These weights came from TensorFlow: they expect -1 to 1, not ImageNet's mean and deviation.
+        # These weights came from TensorFlow, so they expect inputs in [−1, 1], not ImageNet normalisation.
         x = F.interpolate(pixels / 127.5 - 1, self.input_px, mode="bilinear", antialias=True)
         return self.blocks(x.contiguous(memory_format=torch.channels_last)).mean(dim=(2, 3))
 
 
 class FidInception(nn.Module):
-    """TensorFlow's 2015 graph, which published FIDs use: pool3, 2048 features."""
+    """TensorFlow's 2015 graph, which published FIDs use. Its 2048 features come from pool3."""
 
     def __init__(self, weights: Mapping[str, Tensor], input_px: int) -> None:
         super().__init__()
         self.input_px = input_px
         self.blocks = _blocks_through("Mixed_7c", weights)
-        # That graph leaves padding out of its averages, and its last block takes a maximum instead.
+        # The 2015 graph leaves padding out of its average pools, and its last block uses a max pool.
         for name, block in list(self.blocks.named_children()):
             if hasattr(block, "branch_pool"):
                 pool = F.max_pool2d if name == "Mixed_7c" else _average_without_padding
@@ -43,7 +43,7 @@ class FidInception(nn.Module):
 
 
 def _blocks_through(last: str, weights: Mapping[str, Tensor]) -> nn.Sequential:
-    """The network's first blocks, with each batch norm folded into its convolution."""
+    """Return the network's blocks up to `last`, with each batch norm folded into its convolution."""
     with torch.device("meta"):
         layers = list(Inception3(aux_logits=False, init_weights=False).named_children())
     blocks = nn.Sequential(OrderedDict(layers[: [name for name, _ in layers].index(last) + 1]))
@@ -67,7 +67,7 @@ def _with_pool(block: nn.Module, pool: Callable[..., Tensor]) -> nn.Module:
 
 
 def _resize_like_tensorflow_1(x: Tensor, size: int) -> Tensor:
-    """Bilinear, without antialiasing, and measured from pixels' corners rather than their centres."""
+    """Resize bilinearly, without antialiasing, measuring from pixel corners rather than centres."""
     for _ in ("width", "height"):
         length = x.shape[-1]
         position = torch.arange(size, device=x.device) * (length / size)

@@ -1,4 +1,4 @@
-"""Scores images against a fixed set of real ones."""
+"""Scoring images against a fixed set of real ones, by features and by spectrum, with cached references."""
 
 import hashlib
 from collections.abc import Callable
@@ -18,9 +18,9 @@ from freqdiff.metrics.extractors import Extractor, Images, float_batches
 from freqdiff.noise.grid import radial_profile
 from freqdiff.terminal import progress_bar
 
-CACHE_VERSION = 2  # raise it when a feature's or a metric's definition changes
+CACHE_VERSION = 2  # Raise this when the definition of a feature or a metric changes.
 
-# Rounding to 8 bits adds this much power at every frequency, so less than this is not a difference.
+# Rounding to 8 bits adds this much power at every frequency, so smaller differences should not count.
 ROUNDING_POWER = 1 / 12
 
 
@@ -40,7 +40,7 @@ class Cached:
         return None
 
     def save(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
-        torch.cuda.empty_cache()  # this process only prepares, and the trials need that memory
+        torch.cuda.empty_cache()  # This process only prepares, and the trials need the GPU memory.
         with atomically(self._path) as scratch:
             np.savez(scratch, **arrays)
         return {name: np.asarray(value) for name, value in arrays.items()}
@@ -51,7 +51,7 @@ class Cached:
 
 
 def reference_statistics(network: Extractor, reference: np.ndarray, key: str, use_gpu: bool) -> Cached:
-    """The features and spectrum of stored (N, C, H, W) images. `key` identifies those in the cache."""
+    """Return a cache entry for the features and spectrum of (N, C, H, W) images that `key` identifies."""
     _check_images(reference, reference.shape[1:], "eval.references")
 
     def compute() -> dict[str, np.ndarray]:
@@ -65,7 +65,7 @@ def reference_statistics(network: Extractor, reference: np.ndarray, key: str, us
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """All that scoring needs, as plain values and arrays: a worker has no cache and no network."""
+    """Holds all that scoring needs as plain values, because a worker may have no cache and no internet."""
 
     network: Extractor
     image_shape: tuple[int, ...]
@@ -80,7 +80,7 @@ class Scorer:
         return cls(network, reference.shape[1:], cached.key, stored["features"], stored["spectrum"], use_gpu)
 
     def score(self, images: Images, features: torch.Tensor | None = None) -> dict[str, float]:
-        """Every metric for stored (N, C, H, W) images, whose `features` workers may have shared out.
+        """Return every metric for stored (N, C, H, W) images. Pass `features` if workers computed them.
 
         A tensor is scored on its own device.
         """
@@ -100,7 +100,7 @@ class Scorer:
         }
 
     def yardstick(self, images: np.ndarray) -> Cached:
-        """The score of images that every search needs again, such as other real ones."""
+        """Return a cache entry for the scores of images that every search reuses, such as other real ones."""
         content = hashlib.sha256(np.ascontiguousarray(images).data).hexdigest()
         return Cached(digest(self.reference_key, images.shape, content), partial(self.score, images))
 
@@ -130,14 +130,14 @@ def _check_images(images: Images, shape: tuple[int, ...], setting: str) -> None:
 
 
 def _finite(features: torch.Tensor) -> torch.Tensor:
-    """One NaN crashes the whole process inside FID's eigenvalue routine."""
+    """Refuse non-finite features, because one NaN crashes the process in FID's eigenvalue routine."""
     if broken := int((~features.isfinite()).any(dim=1).sum()):
         raise Diverged(f"{broken} of {len(features)} images have features that are not finite.")
     return features
 
 
 def radial_spectrum(images: Images, device: torch.device) -> np.ndarray:
-    """Mean power, in squared grey levels, in each ring of frequencies but the zero frequency."""
+    """Return the mean power, in squared grey levels, of each ring of frequencies except DC."""
     total = torch.zeros(images.shape[2:], dtype=torch.float64, device=device)
     for pixels in float_batches(images, device):
         total += torch.fft.fft2(pixels.double(), norm="ortho").abs().square().mean(dim=1).sum(dim=0)
@@ -146,6 +146,6 @@ def radial_spectrum(images: Images, device: torch.device) -> np.ndarray:
 
 
 def spectrum_error(real: np.ndarray, fake: np.ndarray) -> float:
-    """The root mean square, over rings, of the ratio of two radial spectra in decibels."""
+    """Return the root mean square, over rings, of the ratio of two radial spectra in decibels."""
     decibels = 10 * np.log10((fake + ROUNDING_POWER) / (real + ROUNDING_POWER))
     return float(np.sqrt(np.mean(decibels**2)))

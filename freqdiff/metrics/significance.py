@@ -1,4 +1,4 @@
-"""Whether one operator beats another, at an error rate that holds however often one looks."""
+"""Testing whether one operator beats another, at an error rate that holds over repeated looks."""
 
 import math
 from collections.abc import Sequence
@@ -15,13 +15,14 @@ Verdict = Literal["better", "no_gain", "undecided", "worse"]
 ERROR_RATE = 0.05
 POWER = 0.8
 MOST_SEEDS_SUGGESTED = 1000
-# What the first test may spend of the error rate. A registered model sees many searches, so it keeps half
-# for later ones. A search is seldom extended, so it keeps little.
+# These are the parts of ERROR_RATE that a first test may spend. False wins are counted per registered model,
+# which sees many searches, so half is kept for later tests. False losses are counted per search, which is
+# seldom extended, so little is kept.
 FIRST_FALSE_WIN, FIRST_FALSE_LOSS = 0.025, 0.04
 
 
 def spent_on(number: int, first: float) -> float:
-    """The error rate of test 1, 2, 3, ... of an endless series whose rates sum to `ERROR_RATE`."""
+    """Return the error rate of test `number` (from 1) in an endless series that sums to `ERROR_RATE`."""
     return first if number == 1 else (ERROR_RATE - first) / (number * (number - 1))
 
 
@@ -29,12 +30,12 @@ def spent_on(number: int, first: float) -> float:
 class ErrorRates:
     """How often each end of an interval may be wrong."""
 
-    false_win: float  # the truth lies above the interval
-    false_loss: float  # the truth lies below it, which `worse` and `no_gain` rest on
+    false_win: float  # the chance that the true difference is above the interval
+    false_loss: float  # the chance that it is below, which `worse` and `no_gain` depend on
 
     @classmethod
     def of_test(cls, in_model: int, in_search: int) -> Self:
-        """For a test with these numbers among those of its registered model and of its search."""
+        """Return the rates of test number `in_model` of a registered model and `in_search` of a search."""
         return cls(spent_on(in_model, FIRST_FALSE_WIN), spent_on(in_search, FIRST_FALSE_LOSS))
 
     def shared_by(self, count: int) -> Self:
@@ -46,12 +47,12 @@ class ErrorRates:
 
 
 def on_test_scale(metric: str, value: float) -> float:
-    """Seeds scale FID, so it is tested in logs. KID can be negative, so it is tested as it is."""
+    """Return log FID, since seeds vary FID by a factor. KID can be negative, so other metrics stay linear."""
     return math.log(max(value, 1e-12)) if metric == "fid" else value
 
 
 def typical(metric: str, scores: Sequence[float]) -> float:
-    """The mean on the test scale, so that two of these differ by exactly the change that is tested."""
+    """Average scores on the test scale, so that two averages differ by exactly the tested change."""
     mean = fmean(on_test_scale(metric, score) for score in scores)
     return math.exp(mean) if metric == "fid" else mean
 
@@ -63,7 +64,7 @@ class Difference:
     estimate: float
     low: float
     high: float
-    spread: float  # of the difference, from seed to seed
+    spread: float  # the standard deviation of the difference across seeds
 
     @classmethod
     def of(cls, differences: Sequence[float], errors: ErrorRates) -> Self:
@@ -76,7 +77,7 @@ class Difference:
         return cls(estimate, low, high, spread)
 
     def verdict(self, margin: float) -> Verdict:
-        """`margin` is the smallest gain that matters, as a positive difference on the test scale."""
+        """Judge the interval. `margin` is the smallest gain that matters, positive and on the test scale."""
         if self.high < 0:
             return "better"
         if self.low > 0:
@@ -84,10 +85,10 @@ class Difference:
         return "no_gain" if self.low > -margin else "undecided"
 
     def seeds_to_settle(self, margin: float, seeds: int, errors: ErrorRates) -> int | None:
-        """How many seeds would decide four times in five if the estimate is true, or None if too many."""
+        """Return the seeds needed for 80% power if the estimate is true, or None if there are too many."""
         for count in range(seeds + 1, MOST_SEEDS_SUGGESTED + 1):
             then = self.expected(self.estimate, self.spread, count, errors)
-            # The test stays undecided only if the estimate strays to where neither end of it decides.
+            # The test stays undecided only if the estimate lands where neither end of its interval decides.
             strays = np.array([-then.high, -margin - then.low]) * math.sqrt(count) / self.spread
             if np.diff(stdtr(count - 1, strays))[0] <= 1 - POWER:
                 return count
@@ -100,14 +101,14 @@ class Scores:
 
     mean: Any  # None if every seed diverged
     error: float  # the standard error, or NaN with fewer than two seeds
-    seeds: int  # that finished
+    seeds: int  # the number of seeds that finished
     diverged: int = 0
     scores: tuple[float, ...] = ()
     operator: str = ""
 
     @classmethod
     def of(cls, by_seed: Sequence[float | None], operator: str = "") -> Self:
-        """None stands for a seed that diverged."""
+        """Summarise one score per seed, where None marks a seed that diverged."""
         scores = tuple(score for score in by_seed if score is not None)
         error = stdev(scores) / len(scores) ** 0.5 if len(scores) > 1 else math.nan
         return cls(
@@ -137,10 +138,10 @@ class Comparison:
     rival_title: str
     metric: str
     margin: float  # the smallest gain that matters, as a share of the rival's score
-    errors: ErrorRates  # over all the looks of the test
-    looks: int  # how many the test may take
-    next_errors: ErrorRates  # those of a further test
-    seconds_a_seed: float = 0.0  # on the clock
+    errors: ErrorRates  # the total over all the looks of the test
+    looks: int  # how many times the test may look at the scores
+    next_errors: ErrorRates  # the error rates that a further test would get
+    seconds_a_seed: float = 0.0  # the wall-clock time that one more seed takes
 
     @cached_property
     def challenger(self) -> Scores:
@@ -160,11 +161,11 @@ class Comparison:
 
     @cached_property
     def ignores_seeds(self) -> bool:
-        """Whether the scores repeat. They are then copies of one draw, and show nothing of its luck."""
+        """Whether scores repeat across seeds, in which case they say nothing about seed-to-seed variation."""
         if len(self._pairs) < 2:
             return False
         scores = np.array(self._pairs)
-        # Sums in another order differ in their last digits, which is no spread either.
+        # Summing in another order changes the last digits, which must not count as variation.
         tolerance = min(1e-5 * abs(scores).mean(), 1e-3 * abs(np.diff(scores).mean()))
         same = abs(scores[:, None] - scores) <= tolerance
         repeats = np.tril(same.all(2), -1).any(1).sum()
@@ -190,12 +191,13 @@ class Comparison:
         if self.difference is None:
             return "worse" if not self.challenger.scores and not self.rival.diverged else "undecided"
         verdict = self.difference.verdict(self._margin_on_test_scale)
-        # The seeds that survived are no fair sample. They cannot show a win, or defend a rival that diverged.
+        # Seeds that did not diverge are a biased sample. They cannot show a win for the challenger, or
+        # support any verdict if the rival diverged.
         return "undecided" if self.rival.diverged or (self.diverged and verdict == "better") else verdict
 
     @property
     def needs_seeds(self) -> bool:
-        """Whether more seeds could decide what these leave open."""
+        """Whether the verdict is undecided and more seeds could decide it."""
         barred = self.ignores_seeds or self.rival.diverged or (self.difference and self.difference.high < 0)
         return self.verdict == "undecided" and not barred
 

@@ -70,7 +70,7 @@ class PretrainedWeights:
     size_bytes: int
     licence: str
     native_px: int
-    smallest_px: int | None  # None: always at the native size
+    smallest_px: int | None  # None if the network runs only at its native size
     patch_px: int = 1
 
 
@@ -82,7 +82,7 @@ EXTRACTORS = {
         size_bytes=95_533_832,
         licence="Apache-2.0",
         native_px=299,
-        smallest_px=43,  # leaves Mixed_6e one position
+        smallest_px=43,  # This size leaves Mixed_6e one spatial position.
     ),
     "inception-fid": PretrainedWeights(
         WebFile(
@@ -94,7 +94,8 @@ EXTRACTORS = {
         size_bytes=95_628_359,
         licence="Apache-2.0",
         native_px=299,
-        smallest_px=None,  # at any other size its figures would look like published ones and not be
+        # At other sizes, its FIDs would be mistaken for ones comparable with published FIDs.
+        smallest_px=None,
     ),
     "dinov2": PretrainedWeights(
         HubFile("facebook/dinov2-small", revision="ed25f3a31f01632728cabb09d1542f84ab7b0056"),
@@ -110,7 +111,7 @@ EXTRACTORS = {
 
 
 def input_size(extractor: str, requested: int | None) -> int:
-    """The side, in pixels, of the square that the extractor will see."""
+    """Return the side, in pixels, of the square images that the extractor will see."""
     known = _named(extractor)
     if requested is None or known.smallest_px is None:
         return known.native_px
@@ -123,7 +124,7 @@ def input_size(extractor: str, requested: int | None) -> int:
 
 
 def pending_downloads(extractor: str, data_dir: Path | None) -> list[Download]:
-    """What `find_weights` would download. Makes no request."""
+    """Return what `find_weights` would download, without making any request."""
     known = _named(extractor)
     if _on_disk(known, data_dir):
         return []
@@ -131,7 +132,7 @@ def pending_downloads(extractor: str, data_dir: Path | None) -> list[Download]:
 
 
 def find_weights(extractor: str, data_dir: Path | None) -> Path:
-    """The verified weights: from `data_dir`/weights, else from the cache, else downloaded."""
+    """Return the path of verified weights, from `data_dir`/weights, the cache or else a download."""
     found = _on_disk(_named(extractor), data_dir)
     return verified(extractor, found) if found else _download(extractor)
 
@@ -147,7 +148,7 @@ def fetch_weights(extractor: str, to: Path) -> Path:
 
 
 def verified(extractor: str, path: Path) -> Path:
-    """`path`, if it is the published file: a figure must mean the same on every machine."""
+    """Return `path` if it is the published file, so that scores mean the same on every machine."""
     if _sha256(path) != _named(extractor).sha256:
         raise InputError(
             f"{path.resolve()} is not the published {extractor} weights (its SHA-256 differs): "
@@ -178,9 +179,9 @@ def _download(extractor: str) -> Path:
     try:
         path = known.source.download(known.size_bytes)
         if _sha256(path) != known.sha256:
-            path.resolve().unlink()  # or the next run would take it for cached
+            path.resolve().unlink()  # Otherwise the next run would find the bad file in the cache.
             raise ValueError("what arrived has the wrong SHA-256")
-    except Exception as error:  # requests, the hub's HTTP client and its Xet transfers share no other base
+    except Exception as error:  # Errors from requests, the hub's client and Xet share no narrower base.
         raise FreqdiffError(
             f"cannot download the {extractor} weights from {known.source} ({shorten(str(error), 90)}). "
             f"Run `freqdiff fetch --to DIR --set eval.extractor={extractor}` on a machine with a network, "

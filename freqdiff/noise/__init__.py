@@ -1,1 +1,1 @@
-"""Frequency-shaped noise: the frequency grid, the weighting families and their saved form."""
+"""Frequency-shaped noise: the frequency grid, the schedule, the weighting families and their saved form."""

@@ -18,7 +18,7 @@ from freqdiff.user_code import UserFunction
 
 @dataclass(frozen=True)
 class CustomOperator(Operator):
-    """Once fixed at a size it holds the function's values and not the function, so it runs no code."""
+    """An operator from a user's function. Once fixed at a size, it keeps only a table and runs no code."""
 
     family = "own"
     function: str  # as in `my.py:fn`
@@ -47,7 +47,7 @@ class CustomOperator(Operator):
 
 
 def custom_operator(function: str, parameters: Mapping[str, Any], **rest: Any) -> CustomOperator:
-    """`gain`, `dc_gain` and `floor` mean what they do in every family. The other parameters are its own."""
+    """Build an operator. `gain`, `dc_gain` and `floor` act as in any family; the function gets the rest."""
     common = {name: value for name, value in parameters.items() if name in CustomOperator.parameter_names()}
     arguments = tuple((name, float(parameters[name])) for name in sorted(parameters.keys() - common.keys()))
     return CustomOperator(function, arguments, **common, **rest)
@@ -55,7 +55,7 @@ def custom_operator(function: str, parameters: Mapping[str, Any], **rest: Any) -
 
 @dataclass(frozen=True)
 class CustomFamily:
-    """A user's family."""
+    """A weighting family that a user's function defines."""
 
     code: UserFunction
 
@@ -84,10 +84,10 @@ class CustomFamily:
         return custom_operator(self.name, parameters, source=self, **rest)
 
     def evaluate(self, height: int, width: int, arguments: Mapping[str, float]) -> np.ndarray:
-        """Amplitudes in fft2 order.
+        """Return the function's amplitudes in fft2 order.
 
         An even side's Nyquist bin stands for both +0.5 and −0.5. An oriented function differs between them,
-        so it is given both, and their variances are averaged.
+        so the function is evaluated at both, and the two variances are averaged.
         """
         sides = [np.arange(-(side // 2), side // 2 + 1) / side for side in (height, width)]
         fy, fx = np.meshgrid(*sides, indexing="ij")
@@ -102,10 +102,9 @@ class CustomFamily:
         return np.sqrt(variances)
 
     def _call(self, fy: np.ndarray, fx: np.ndarray, arguments: Mapping[str, float]) -> np.ndarray:
-        """It may be written for tensors or for NumPy, so it is offered one and then the other."""
-        arguments = {
-            name: int(v) if v.is_integer() else v for name, v in arguments.items()
-        }  # it may count with them
+        """Call the user's function with tensors and, if that fails, with NumPy arrays."""
+        # Whole numbers are passed as ints, because the function may use them as counts.
+        arguments = {name: int(v) if v.is_integer() else v for name, v in arguments.items()}
         function, errors = self.code.function, []
         for convert in torch.tensor, np.array:
             try:
@@ -115,7 +114,7 @@ class CustomFamily:
             except (Exception, SystemExit) as error:
                 errors.append(error)
         else:
-            # The attempt that got further is the one in the function's own library.
+            # Report the attempt that got further, since it used the array type that the function expects.
             raise self.code.failure(furthest := max(errors, key=self.code.line_of)) from furthest
         if values.shape not in (fy.shape, ()):
             raise InputError(f"{self.name} should return an array shaped like fy and fx, not {values.shape}.")

@@ -1,4 +1,4 @@
-"""The weighting families. A new one is a class here and a file in `search_spaces/`."""
+"""The built-in weighting families. To add one, write a class here and a file in `search_spaces/`."""
 
 import math
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class PowerLaw(Operator):
 
 @dataclass(frozen=True)
 class ExpDecay(Operator):
-    """Eq. 9: w = exp(−β‖f‖²), with f in cycles a pixel."""
+    """Eq. 9: w = exp(−β‖f‖²), with f in cycles per pixel."""
 
     family = "exp_decay"
     beta: float
@@ -70,11 +70,11 @@ class BandPass(Operator):
 
 @dataclass(frozen=True)
 class TwoBand(Operator):
-    """Eq. 12: γl of noise in [a_l, b_l) plus γh of noise in [a_h, b_h). γh defaults to 1 − γl."""
+    """Eq. 12: noise of amplitude γl in [a_l, b_l) plus γh in [a_h, b_h). γh defaults to 1 − γl."""
 
     family = "two_band"
     gamma_l: float
-    gamma_h: float = None  # type: ignore[assignment]  # a float once built
+    gamma_h: float = None  # type: ignore[assignment]  # __post_init__ replaces None with a float.
     a_l: float = 0.0
     b_l: float = 0.5
     a_h: float = 0.5
@@ -138,7 +138,8 @@ class Radial(Operator):
             self._require(getattr(self, name) > 0, name, "above 0")
 
     def shape(self, height: int, width: int) -> Tensor:
-        from scipy.interpolate import PchipInterpolator  # it never overshoots its knots, as a spline would
+        # Unlike a cubic spline, PCHIP never overshoots its knots.
+        from scipy.interpolate import PchipInterpolator
 
         knots = [math.log(knot) for knot in (self.w0, self.w1, self.w2, self.w3, self.w4)]
         return torch.from_numpy(PchipInterpolator(KNOT_RADII, knots)(radius(height, width).numpy())).exp()
@@ -146,7 +147,7 @@ class Radial(Operator):
 
 @dataclass(frozen=True)
 class TimeVarying(Operator):
-    """Noise added below σ = `switch` has the slope `alpha_low`, and noise added above it `alpha_high`."""
+    """A power law with exponent `alpha_low` for noise added below σ = `switch`, and `alpha_high` above."""
 
     family = "time_varying"
     alpha_high: float
@@ -166,7 +167,7 @@ class TimeVarying(Operator):
 
 
 def _power_law(alpha: float, height: int, width: int) -> Tensor:
-    # Eq. 8 is 0 or ∞ at DC. DC takes the lowest frequency's value, so that α is a slope and nothing else.
+    # Eq. 8 is 0 or ∞ at DC, so DC takes the lowest frequency's value and α sets only the slope.
     return cycles_per_pixel(height, width).clamp(min=1 / max(height, width)) ** alpha
 
 

@@ -1,4 +1,4 @@
-"""An image's frequencies, in `torch.fft.fft2` order and float64, and tables of values over them."""
+"""An image's frequency grid (`torch.fft.fft2` order, float64): bands, filtering, tables and resizing."""
 
 import hashlib
 import math
@@ -16,25 +16,25 @@ Carry = Literal["pixel", "image", "formula"]
 
 
 def cycles_per_pixel(height: int, width: int) -> Tensor:
-    """‖f‖ of every bin."""
+    """Return ‖f‖ of every frequency bin, in cycles per pixel."""
     fy = torch.fft.fftfreq(height, dtype=torch.float64, device="cpu")
     fx = torch.fft.fftfreq(width, dtype=torch.float64, device="cpu")
     return torch.hypot(fy[:, None], fx[None, :])
 
 
 def radius(height: int, width: int) -> Tensor:
-    """‖f‖ on the scale of band edges: 0 at DC, 1 at the corner. Eq. 11's radius stops at 0.707."""
-    # Rounded, so that a bin which lies on an edge falls on the same side at every size.
+    """Return ‖f‖ scaled as band edges are: 0 at DC and 1 at the corner, where Eq. 11's radius is 0.707."""
+    # Rounding makes a bin that lies on a band edge fall on the same side at every image size.
     return (cycles_per_pixel(height, width) / math.sqrt(0.5)).round(decimals=12)
 
 
 def in_band(r: Any, low: float, high: float) -> Any:
-    """Which of a tensor or array of radii lie in [low, high). A band that ends at 1 holds the corner too."""
+    """Return a mask of the radii in [low, high). A band that ends at 1 includes the corner too."""
     return (r >= low) & ((r < high) | (high == 1))
 
 
 def band(low: float, high: float, height: int, width: int) -> Tensor:
-    """Eq. 11: 1 in the band, else 0."""
+    """Return Eq. 11's mask, which is 1 inside the band and 0 outside."""
     inside = in_band(radius(height, width), low, high)
     if not inside.any():
         raise InputError(
@@ -44,7 +44,7 @@ def band(low: float, high: float, height: int, width: int) -> Tensor:
 
 
 def radial_profile(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean radius of each ring of bins, and the mean of (..., H, W) `values` over it. DC is ring 0."""
+    """Return each frequency ring's mean radius and its mean of (..., H, W) `values`. DC is ring 0."""
     height, width = values.shape[-2:]
     cycles_per_image = cycles_per_pixel(height, width) * max(height, width)
     _, ring, counts = cycles_per_image.flatten().round().unique(return_inverse=True, return_counts=True)
@@ -57,12 +57,12 @@ def radial_profile(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def half_plane(values: Tensor) -> Tensor:
-    """The bins of (..., H, W) `values` that `torch.fft.rfft2` keeps."""
+    """Return the bins of (..., H, W) `values` that `torch.fft.rfft2` keeps."""
     return values[..., : values.shape[-1] // 2 + 1]
 
 
 def mirrored(values: Tensor) -> Tensor:
-    """(..., H, W) `values` at −f."""
+    """Return (..., H, W) `values` with each frequency f swapped with −f."""
     return values.flip(-2, -1).roll((1, 1), (-2, -1))
 
 
@@ -73,14 +73,14 @@ def filtered(images: Tensor, amplitudes: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Table:
-    """Immutable and hashable, as an operator must be."""
+    """One value per frequency, stored as bytes so that an operator that holds the table is hashable."""
 
     size: tuple[int, int]
     float64: bytes = field(repr=False)
 
     @classmethod
     def of(cls, values: Any, what: str, frequencies: Sequence[np.ndarray] = ()) -> Self:
-        """(H, W) `values` in fft2 order, refused unless real noise can have them as amplitudes."""
+        """Build a table of (H, W) `values` in fft2 order, refusing amplitudes that no real noise has."""
         try:
             table = np.asarray(values).astype("<f8", casting="same_kind")
         except (TypeError, ValueError):
@@ -111,24 +111,26 @@ class Table:
 
 
 def carried(w: Tensor, height: int, width: int, carry: Carry) -> Tensor:
-    """(H, W) `w` read off at the new size's frequencies, in cycles a `pixel` or cycles an `image`.
+    """Resample (H, W) `w` to a new size, matching frequencies in cycles per `pixel` or per `image`.
 
-    A frequency that the old size did not have takes the weight of the nearest that it did.
+    A frequency beyond the old grid takes the weight of the nearest frequency on that grid.
     """
     old = torch.tensor(w.shape, dtype=w.dtype)
     cycles_over = old if carry == "pixel" else torch.tensor([height, width])
     fy, fx = (torch.fft.fftfreq(side, dtype=w.dtype, device="cpu") for side in (height, width))
     bins = (torch.cartesian_prod(fy, fx) * cycles_over).clamp(-old / 2, old / 2)
-    # DC stands apart, as `dc_gain` does: the new low frequencies beside it follow the old lowest ones.
+    # DC has its own gain, so it is left out of the interpolation: new frequencies near DC follow the
+    # lowest non-zero frequencies of the old grid.
     smooth = w.clone()
     smooth[0, 0] = _bilinear(w, torch.eye(2, dtype=w.dtype, device="cpu")).mean()
     new = _bilinear(smooth, bins).view(height, width)
     new[0, 0] = w[0, 0]
-    return ((new.square() + mirrored(new).square()) / 2).sqrt()  # a Nyquist row stands for both +f and −f
+    # A Nyquist row stands for both +f and −f, so their variances are averaged.
+    return ((new.square() + mirrored(new).square()) / 2).sqrt()
 
 
 def _bilinear(w: Tensor, bins: Tensor) -> Tensor:
-    """At (N, 2) fractional `bins`, wrapping round as frequencies do."""
+    """Interpolate `w` at (N, 2) fractional `bins`, wrapping around because frequencies are periodic."""
     (y, x), (down, right) = bins.floor().long().T, (bins % 1).T
 
     def row(y: Tensor) -> Tensor:

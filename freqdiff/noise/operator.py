@@ -35,10 +35,10 @@ class Amplitudes:
         return [self.low] if self.high is None else [self.low, self.high]
 
     def at(self, sigma: Tensor) -> Tensor:
-        """The amplitudes of all the noise that an image holds at `sigma`, which broadcasts against (H, W).
+        """Return the amplitudes of the total noise in an image at `sigma`, which broadcasts with (H, W).
 
-        Each increment dσ² is low² with weight 1 / (1 + r), r = σ² / switch², and high² with the rest.
-        All increments are positive, so every frequency's SNR falls. This is their integral over σ².
+        Each variance increment dσ² mixes low², with weight 1 / (1 + r) for r = σ² / switch², and high².
+        All increments are positive, so every frequency's SNR falls. The result is their RMS up to σ².
         """
         if self.high is None:
             return self.low
@@ -56,9 +56,9 @@ class Operator(ABC):
     `floor` lifts the family's shape to that share of its RMS, and `dc_gain` then multiplies f = 0.
     The result is scaled to mean square 1, so that only `gain` moves the noise schedule.
 
-    `size` is the size it was searched at, and `carry` how it reaches any other. Neither changes the
-    weights at that size, so neither counts in `==` or `str`. Nor do `recipe` and `scheduler`, under which it
-    was searched or trained: they are what a command trains it with, unless it is told otherwise.
+    `size` is the image size of the search, and `carry` says how the weights transfer to other sizes.
+    `recipe` and `scheduler` record how the operator was searched or trained, and commands default to them.
+    None of these four changes the weights at `size`, so `==` and `str` ignore them.
     """
 
     family: ClassVar[str]
@@ -70,14 +70,14 @@ class Operator(ABC):
     carry: Carry = field(default="pixel", compare=False, repr=False)
     recipe: str | None = field(default=None, compare=False, repr=False)
     scheduler: str | None = field(default=None, compare=False, repr=False)  # a diffusers config, as JSON
-    table: Table | None = field(default=None, repr=False)  # what a formula cannot say
+    table: Table | None = field(default=None, repr=False)  # per-frequency values that no formula gives
 
     def __post_init__(self) -> None:
         for name in self.parameter_names():
             value = getattr(self, name)
             is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
             self._require(is_number, name, "a finite number")
-            object.__setattr__(self, name, float(value) + 0.0)  # + 0.0 turns -0.0 into 0.0
+            object.__setattr__(self, name, float(value) + 0.0)  # Adding 0.0 turns -0.0 into 0.0.
         self._require(self.dc_gain >= 0, "dc_gain", "at least 0")
         self._require(self.gain > 0, "gain", "above 0")
         self._require(0 <= self.floor <= 1, "floor", "between 0 and 1")
@@ -92,17 +92,17 @@ class Operator(ABC):
 
     @abstractmethod
     def shape(self, height: int, width: int) -> Tensor:
-        """The family's own (H, W) amplitudes, at any scale."""
+        """Return the family's (H, W) amplitudes, at any scale and before `floor` and the gains apply."""
 
     def amplitudes(self, height: int, width: int) -> Amplitudes:
         return Amplitudes(self._scaled(self.shape, height, width))
 
     def weights(self, height: int, width: int, t: int = 999) -> Tensor:
-        """(H, W) float64 amplitudes in `torch.fft.fft2` order, with mean square `gain`², at timestep `t`."""
+        """Return (H, W) float64 amplitudes at timestep `t`, in fft2 order and with mean square `gain`²."""
         return self.amplitudes(height, width).at(sigma_of_timestep(t))
 
     def trainable(self, height: int, width: int, kept: Tensor | None = None) -> Amplitudes:
-        """`amplitudes`, refusing zeros at `kept` frequencies: what is never noised is never learned."""
+        """Return `amplitudes`, refusing zeros at `kept` frequencies, which a model could never learn."""
         _require_own_weights(self)
         amplitudes = self.amplitudes(height, width)
         if kept is not None:
@@ -123,14 +123,15 @@ class Operator(ABC):
         t: Tensor | int | None = None,
         sigma: Tensor | float | None = None,
     ) -> Tensor:
-        """Shaped noise for (..., H, W) `x`: a drop-in for `torch.randn_like`.
+        """Draw shaped noise for (..., H, W) `x`, as a drop-in replacement for `torch.randn_like`.
 
         Noise that varies with time needs DDPM's timestep `t`, or `sigma` = √((1 − ᾱ) / ᾱ) under any other
         schedule: one value, or one for each image. Other noise ignores both.
         """
         if x.ndim < 2 or not x.is_floating_point():
             raise InputError(f"noise_like needs floating (..., H, W) images, not {x.dtype} {tuple(x.shape)}.")
-        dtype = torch.promote_types(x.dtype, torch.float32)  # FFTs take no bf16, and fp16 only at some sizes
+        # FFTs do not support bf16, and support fp16 only at some sizes.
+        dtype = torch.promote_types(x.dtype, torch.float32)
         device = x.device if generator is None else generator.device
         noise = torch.randn(x.shape, generator=generator, dtype=dtype, device=device).to(x.device)
         amplitudes = _resident(self, (self.size, self.carry), x.shape[-2:], dtype, x.device)
@@ -140,24 +141,24 @@ class Operator(ABC):
         return noise.to(x.dtype)
 
     def fixed_at(self, size: Size, power: Tensor | None = None) -> Self:
-        """As used on images of this size, whose (C, H, W) spectrum is `power`. An earlier size is kept."""
+        """Bind the operator to images of `size` with (C, H, W) spectrum `power`, unless already bound."""
         return self if self.size else replace(self, size=size)
 
     @property
     def name(self) -> str:
-        """What `--family` calls it."""
+        """The name that `--family` takes for this operator."""
         return self.family
 
     @property
     def is_white(self) -> bool:
         """Whether this is plain white noise under any name, as `power_law:alpha=0` is."""
-        with suppress(InputError):  # a band too narrow for this size
+        with suppress(InputError):  # A band may hold no frequency at this size.
             return _is_flat(self.amplitudes(*(self.size or (64, 64))))
         return False
 
     @property
     def parameters(self) -> dict[str, float]:
-        """Every number, the family's own first."""
+        """All numeric parameters by name, with the family's own before the shared ones."""
         return {name: getattr(self, name) for name in self.parameter_names()}
 
     @classmethod
@@ -169,7 +170,7 @@ class Operator(ABC):
         return [f.name for f in cls._numbers() if f.default is MISSING]
 
     def text_at(self, size: Size | None) -> str:
-        """The shortest text that `--operator` reads back as this operator, on images of `size`."""
+        """Return the shortest text that `--operator` reads back as this operator, on images of `size`."""
         defaults = {f.name: f.default for f in self._numbers()} | self._derived_defaults()
         shown = {k: repr(v).removesuffix(".0") for k, v in self.parameters.items() if v != defaults.get(k)}
         if self.size and size and self.size != size and self.carry != "formula":
@@ -195,7 +196,7 @@ class Operator(ABC):
             raise InputError(
                 f"{self} has no finite, non-zero weights at {height}×{width}: use milder values."
             )
-        # Eq. 7 and 12 have no scale. A constant keeps the noise Gaussian; a draw's own std would not.
+        # Eq. 7 and 12 fix no scale. A constant keeps the noise Gaussian; each draw's own std would not.
         return w * (self.gain / rms)
 
     def _levels(self, x: Tensor, t: Tensor | int | None, sigma: Tensor | float | None) -> Tensor:
@@ -239,7 +240,7 @@ def _is_flat(amplitudes: Amplitudes) -> bool:
 def _resident(
     op: Operator, outside_equality: object, size: Size, dtype: torch.dtype, device: torch.device
 ) -> Amplitudes | None:
-    """The half-plane weights where they are needed, or None for white noise, which needs no FFT."""
+    """Return the half-plane weights on `device`, or None for white noise, which needs no FFT."""
     _require_own_weights(op)
     amplitudes = op.amplitudes(*size)
     if _is_flat(amplitudes):

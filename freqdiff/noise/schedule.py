@@ -1,4 +1,4 @@
-"""How much noise each timestep holds."""
+"""The noise schedule: the σ of each timestep, and the choice of timesteps for sampling."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from freqdiff.errors import InputError
 
-# A cosine schedule ends at σ = 20,000. Steps up there are wasted, and multiply a network's error by σ.
+# Sampling starts at or below this σ. A cosine schedule ends at σ = 20,000, where steps are wasted and
+# the network's error is multiplied by σ.
 HIGHEST_START = 160
 
 
@@ -21,7 +22,7 @@ class Schedule:
 
     @classmethod
     def linear(cls) -> Self:
-        """DDPM's: β from 1e-4 to 0.02 over T = 1000."""
+        """Return DDPM's schedule, in which β rises linearly from 1e-4 to 0.02 over T = 1000 steps."""
         return cls(torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64, device="cpu"), 0))
 
     @property
@@ -29,19 +30,19 @@ class Schedule:
         return (1 / self.alpha_bar - 1).sqrt()
 
     def between(self, lowest: float, highest: float) -> range:
-        """The timesteps, at least two, from the last with σ ≤ `lowest` to the last with σ ≤ `highest`."""
+        """Return at least two timesteps, from the last with σ ≤ `lowest` to the last with σ ≤ `highest`."""
         stop = max(2, int((self.sigma <= min(highest, HIGHEST_START)).sum()))
         return range(min(max(0, int((self.sigma <= lowest).sum()) - 1), stop - 2), stop)
 
     def timesteps(self, count: int, among: range) -> Tensor:
-        """At most `count` distinct timesteps, falling, as evenly spaced in log σ as whole ones get.
+        """Return at most `count` distinct timesteps, descending, as evenly spaced in log σ as possible.
 
         Even spacing in t leaves an error that depends on the operator, and could pick a search's winner.
         """
         log_sigma = self.sigma[among].log()
         count = min(count, len(log_sigma))
         targets = torch.linspace(log_sigma[0], log_sigma[-1], count, dtype=log_sigma.dtype)
-        # Near t = 0 several targets round to one timestep: push those apart.
+        # Near t = 0 several targets round to the same timestep, so the duplicates are pushed apart.
         rank = torch.arange(count)
         return ((self.nearest(targets) - rank).cummax(0).values.clamp(max=among.stop - count) + rank).flip(0)
 
@@ -50,7 +51,7 @@ class Schedule:
 
 
 def sigma_of_timestep(t: Tensor | int) -> Tensor:
-    """σ under DDPM's schedule, at timesteps that a user gave."""
+    """Return σ under DDPM's schedule, after checking that the user's timesteps are valid."""
     t, sigma = torch.as_tensor(t, device="cpu"), _ddpm_sigma()
     if not ((t >= 0) & (t < len(sigma)) & (t % 1 == 0)).all():
         raise InputError("t should hold whole timesteps from 0 to 999. Under another schedule, give sigma=.")

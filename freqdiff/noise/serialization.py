@@ -1,4 +1,4 @@
-"""Operators as text (`power_law:alpha=-0.5`) and as versioned JSON."""
+"""Finding a family by name, parsing `power_law:alpha=-0.5`, and saving operators as versioned JSON."""
 
 import json
 import re
@@ -18,15 +18,16 @@ from freqdiff.user_code import FUNCTION, UserFunction, names_a_file
 OPERATOR_FORMAT = "operator", 3
 OPERATOR_FILE = "operator.json"
 OPTIONAL_KEYS = "size", "carry", "recipe", "scheduler"
+# The JSON key under which each of these families saves its table.
 TABLES = {
     CustomOperator.family: "amplitudes",
     DataMatched.family: "spectrum",
-}  # the key that each is saved under
+}
 
 
 @dataclass(frozen=True)
 class BuiltinFamily:
-    """A family of ours, with the interface of a user's `CustomFamily`."""
+    """A built-in family, with the same interface as a user's `CustomFamily`."""
 
     name: str
 
@@ -53,7 +54,8 @@ def find_family(name: Any) -> Family:
 def parse_operator(text: str) -> Operator:
     own = FUNCTION.match(text)
     family = own[0] if own else text.partition(":")[0]
-    values = text[len(family) + 1 :].replace("−", "-")  # papers print a minus sign, not a hyphen
+    # Text pasted from a paper has a minus sign in place of a hyphen.
+    values = text[len(family) + 1 :].replace("−", "-")
     given: dict[str, Any] = {}
     for pair in filter(str.strip, values.split(",")):
         name, _, value = map(str.strip, pair.partition("="))
@@ -72,7 +74,7 @@ def parse_operator(text: str) -> Operator:
 
 
 def require_known_class(operator: Operator) -> None:
-    """Workers and files know an operator by its family's name, which a subclass would share."""
+    """Refuse a user's subclass: workers and files identify an operator only by its family's name."""
     if type(operator) not in (CustomOperator, *FAMILIES.values()):
         raise InputError(
             f"{type(operator).__name__} is a subclass of your own, which cannot be trained or saved with "
@@ -99,7 +101,7 @@ def operator_json(operator: Operator) -> dict[str, Any]:
 
 
 def operator_from_json(content: Mapping[str, Any]) -> Operator:
-    """This runs no code of the user's, whatever the content."""
+    """Rebuild an operator from its JSON. No user code is run, whatever the content."""
     rest = dict(content)
     family, parameters = rest.pop("family", None), rest.pop("parameters", None)
     if not isinstance(family, str) or not isinstance(parameters, dict):
@@ -123,7 +125,7 @@ def operator_from_json(content: Mapping[str, Any]) -> Operator:
 
 
 def operator_text(operator: Operator) -> str:
-    """What its file holds."""
+    """Return the text of the operator's JSON file."""
     return json.dumps(stamp(*OPERATOR_FORMAT, operator_json(operator)), indent=1) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""One stored image, turned upright, resized or cut into patches, and scaled to 8 bits."""
+"""Turning a stored image upright, resizing it or cutting patches, and scaling pictures to 8 bits."""
 
 import math
 import zlib
@@ -21,7 +21,7 @@ DIGIT_SIZE = (28, 28)
 
 _DIGIT_BORDER = 2
 _VALUES_PER_HOT_PIXEL = 50_000
-_MOST_CROPPED_AWAY = 256  # how many times the area that is kept
+_MOST_CROPPED_AWAY = 256  # the largest allowed ratio of the resized area to the cropped area
 
 Depth = Literal["8-bit", "integer", "float"]
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -42,7 +42,7 @@ class Shaping:
         return self.size or (native if max(native) <= DEFAULT_SIDE else (DEFAULT_SIDE, DEFAULT_SIDE))
 
     def scaled(self, native: Size) -> Size:
-        """The smallest size of the same shape that covers the target, rounded as torchvision does."""
+        """Return the smallest size of this aspect ratio that covers the target, rounded as in torchvision."""
         if self.patches:
             return native
         (height, width), (rows, columns) = self.size_for(native), native
@@ -54,7 +54,7 @@ class Shaped(NamedTuple):
     """(K, H, W, C). Values are float64. In a picture, a second or fourth channel is opacity."""
 
     dtype: np.dtype
-    """What the image was stored as."""
+    """The type that the image was stored as."""
 
     low: float
     high: float
@@ -97,7 +97,7 @@ def _picture(stored: Stored, shaping: Shaping, hints: Hints, stack: ExitStack) -
 def _padded(picture: Picture) -> Picture:
     border = ((_DIGIT_BORDER,), (_DIGIT_BORDER,), (0,))
     pixels = np.atleast_3d(np.asarray(picture.pixels))
-    # The darkest value rather than 0, which is mid-grey in floats from -1 to 1.
+    # The border must be black, which is −1 rather than 0 for floats on [−1, 1].
     pixels = np.pad(pixels, border, constant_values=-1 if pixels.min() < -0.5 else 0)
     opacity = None if picture.opacity is None else np.pad(picture.opacity, border, constant_values=1)
     return Picture(pixels, pixels.shape[:2], picture.orientation, opacity=opacity)
@@ -130,7 +130,7 @@ def _resized_values(picture: Picture, size: Size) -> np.ndarray:
     values = np.asarray(picture.pixels)
     if size == picture.size:
         return values
-    with np.errstate(invalid="ignore"):  # NaN and infinity are reported with the file's name
+    with np.errstate(invalid="ignore"):  # NaN and infinity are reported later, with the file's name.
         return np.dstack([resize(plane) for plane in np.moveaxis(values, 2, 0)])
 
 
@@ -146,7 +146,7 @@ def _centre(pixels: np.ndarray, size: Size) -> np.ndarray:
 
 
 def _patches(pixels: np.ndarray, size: Size, most: int, as_values: bool) -> np.ndarray:
-    """Tiles that do not overlap, spread over the image. Its pixels seed the choice, so copies agree."""
+    """Cut disjoint tiles spread over the image. The pixels seed the choice, so duplicate images agree."""
     height, width = size
     rows, columns = pixels.shape[0] // height, pixels.shape[1] // width
     if not rows * columns:
@@ -162,7 +162,7 @@ def _patches(pixels: np.ndarray, size: Size, most: int, as_values: bool) -> np.n
 def _measured(patches: np.ndarray, picture: Picture) -> Shaped:
     colour = patches if picture.opacity is None else patches[..., :-1]
     if isinstance(picture.pixels, Image.Image) or picture.pixels.dtype == np.uint8:
-        # Lossy formats round the channels of a grey image apart.
+        # Lossy formats can leave the channels of a grey image one level apart.
         return Shaped(patches, np.dtype(np.uint8), 0, 255, _is_grey(colour, slack=1))
     dtype = picture.pixels.dtype
     low = picture.pixels.min()
@@ -176,12 +176,12 @@ def _measured_values(patches: np.ndarray, picture: Picture) -> Shaped:
 
 
 def _canonical(values: np.ndarray) -> np.ndarray:
-    """Equal values as equal bytes, whatever their type and byte order. Adding 0 takes the sign off -0."""
+    """Convert to float64 so that equal values have equal bytes. Adding 0 turns -0 into 0."""
     return values.astype(np.float64) + 0.0
 
 
 def _peak(pixels: np.ndarray) -> float:
-    """The brightest value but for a sensor's hot pixels, which would darken the whole set."""
+    """Return the brightest value, ignoring a sensor's hot pixels, which would darken the whole set."""
     rank = pixels.size - 1 - pixels.size // _VALUES_PER_HOT_PIXEL
     return float(np.partition(pixels, rank, axis=None)[rank])
 
@@ -203,14 +203,14 @@ def depth_of(dtype: np.dtype) -> Depth:
 
 
 def find_levels(where: str, depth: Depth, low: float, high: float) -> Levels:
-    """The levels for a set whose values run from `low` to `high`."""
+    """Return the black and white levels of a set whose values run from `low` to `high`."""
     if depth != "float":
         if low >= 0 and high < 2**16:
-            # The fewest bits that hold the set: 12-bit values in 16-bit files get 4095, not 65535.
+            # White is set by the fewest bits that hold the set, so 12-bit data in 16-bit files gets 4095.
             return Levels(0, 2 ** max(8, round(high).bit_length()) - 1)
     elif low >= -FLOAT_ROUNDING and high <= 1 + FLOAT_ROUNDING:
         return Levels(0, 1)
-    # A set must use a good part of a wider range, or it may just as well be a narrower one that overshoots.
+    # A wider range is accepted only if the set uses much of it, or the set could be [0, 1] with overshoot.
     elif -1 - FLOAT_ROUNDING <= low <= -0.25 and high <= 1 + FLOAT_ROUNDING:
         return Levels(-1, 1)
     elif low >= -FLOAT_ROUNDING and 64 <= high <= 255 + FLOAT_ROUNDING:
@@ -228,7 +228,7 @@ def check_finite(name: str, low: float, high: float) -> None:
 
 
 def to_uint8(pixels: np.ndarray, levels: Levels, channels: int) -> np.ndarray:
-    """(H, W, C) stored values as (channels, H, W) bytes, laid over white if they have an opacity."""
+    """Convert (H, W, C) stored values to uint8 (channels, H, W), compositing any opacity over white."""
     if pixels.dtype != np.uint8:
         share = (pixels - levels.black) / (levels.white - levels.black)
         if pixels.shape[2] in (2, 4):

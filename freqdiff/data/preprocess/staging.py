@@ -40,7 +40,7 @@ from freqdiff.errors import InputError
 from freqdiff.system import usable_cores
 from freqdiff.terminal import counted, progress_bar, some_of
 
-# Threads, not processes: the decoders release the GIL, and a caller's script needs no `__main__` guard.
+# The workers are threads, because the decoders release the GIL and threads need no `__main__` guard.
 _MOST_WORKERS = 16
 _BATCH_IMAGES = 64
 _BATCH_BYTES = 4 * 2**20
@@ -61,7 +61,7 @@ class _Row(NamedTuple):
 
 
 class _Scratch:
-    """One row for each image or patch."""
+    """A scratch file with one row for each image or patch."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -117,7 +117,7 @@ class StagedPictures(_Scratch):
             self.notes.append(note)
 
     def pixels(self, row: int) -> np.ndarray:
-        """One row as uint8 (C, H, W)."""
+        """Return one row as uint8 (C, H, W)."""
         depth = self._rows[row].depth
         stored = self._read(row, np.uint8 if depth == "8-bit" else np.float32)
         return to_uint8(stored, self._levels[depth], self.channels)
@@ -155,7 +155,7 @@ class StagedValues(_Scratch):
         self._file.flush()
 
     def pixels(self, row: int) -> np.ndarray:
-        """One row as float64 (C, H, W), in the original units."""
+        """Return one row as float64 (C, H, W), in the original units."""
         return np.ascontiguousarray(self._read(row, np.float64).transpose(2, 0, 1))
 
 
@@ -166,7 +166,7 @@ Staged = StagedPictures | StagedValues
 def stage(
     where: str, contents: Contents, positions: np.ndarray, shaping: Shaping, folder: Path | None = None
 ) -> Iterator[Staged]:
-    """Shape the images at `positions`. The scratch file in `folder` has no name, so no crash leaves it."""
+    """Shape the images at `positions` into an unnamed scratch file, which a crash cannot leave behind."""
     if shaping.size:
         least_bytes = len(positions) * shaping.size[0] * shaping.size[1]
         check_unpacked(f"{where} at this data.size", least_bytes)
@@ -231,7 +231,7 @@ def _in_parallel(
 
 
 def _batches(images: Iterable[tuple[int, Stored]], shaping: Shaping) -> Iterator[tuple[Batch, int]]:
-    """Batches, each with about the bytes it takes before and after shaping."""
+    """Yield batches, each with a rough count of its bytes before and after shaping combined."""
     height, width = shaping.size or (DEFAULT_SIDE, DEFAULT_SIDE)
     shaped_bytes = 3 * height * width * max(shaping.patches, 1)
     batch: Batch = []
@@ -259,6 +259,6 @@ def _shape_all(batch: Batch, shaping: Shaping, hints: Hints) -> list[Outcome]:
         try:
             outcomes.append((position, shape(stored, shaping, hints)))
         except (Unreadable, Refused) as problem:
-            # A copy, without the frames that hold its pixels.
+            # The exception is copied to drop its traceback, whose frames keep the pixels in memory.
             outcomes.append((position, type(problem)(str(problem))))
     return outcomes

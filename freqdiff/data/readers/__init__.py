@@ -1,1 +1,1 @@
-"""File formats. Each becomes a `Reader`, whose images can be counted before any is read."""
+"""File formats. Each is opened as a `Reader`, whose images can be counted before any is read."""

@@ -82,12 +82,12 @@ def cifar_readers(entry: Entry, hints: Hints) -> list[Reader]:
 
 def digit_readers(entry: Entry, hints: Hints) -> list[Reader]:
     with entry.open() as file, gzip.open(file) as rows:
-        digits = np.loadtxt(rows, delimiter=",", dtype=np.uint8)[:, :-1]  # the label comes last
+        digits = np.loadtxt(rows, delimiter=",", dtype=np.uint8)[:, :-1]  # The last column is the label.
     return [_loaded(entry.name, lambda: digits.reshape(-1, 28, 28, 1))]
 
 
 def _loaded(name: str, load: Callable[[], np.ndarray]) -> Reader:
-    """A reader that is loaded to be counted and again to be read, so only one file is in memory at a time."""
+    """Return a reader that loads once to count and again to read, so only one file is in memory at a time."""
 
     def read(rows: Sequence[int]) -> Iterator[np.ndarray]:
         images = load()
@@ -125,7 +125,7 @@ def _streamed(entry: Entry, name: str, opener: Opener, header: _Header, hints: H
 def _strewn(
     stream: IO[bytes], on_disk: bool, header: _Header, layout: Layout, rows: Sequence[int]
 ) -> Iterator[np.ndarray]:
-    """The images of a column-major array. Each is strewn over the whole file, which is therefore mapped."""
+    """Yield the images of a column-major array, which is mapped because each image spans the whole file."""
     with ExitStack() as stack:
         if not on_disk:
             packed, stream = stream, stack.enter_context(tempfile.TemporaryFile())
@@ -138,15 +138,16 @@ def _strewn(
 
 
 def _could_be_images(shape: tuple[int, ...], hints: Hints) -> bool:
-    """Two axes are more often labels or flattened images than one image."""
+    """Whether an array may hold images. A 2-D array is more often labels or flat rows than one image."""
     return len(shape) >= 3 or (len(shape) == 2 and hints.axes == "HW")
 
 
 def _layout(header: _Header, hints: Hints) -> Layout:
-    """Pictures come in batches of any length, while a few planes of values may be one image's channels."""
+    """Choose the axes. A few planes are a batch if they are pictures, but may be channels if values."""
     if hints.kind == "values" or hints.axes or not could_be_grey_pictures(header.shape):
         return find_layout(header.shape, hints)
-    if hints.kind == "auto" and header.dtype.name == "uint16":  # as a microscope's channels are
+    # A microscope stores one image's channels as uint16 planes.
+    if hints.kind == "auto" and header.dtype.name == "uint16":
         return find_layout(header.shape, hints, None if is_one_image(header.shape, hints.files) else "NHW")
     return Layout(header.shape, "NHW")
 
@@ -167,16 +168,17 @@ def _npy_header(opener: Opener) -> _Header:
 
 
 def _cifar_pixels(entry: Entry) -> np.ndarray:
-    """A batch is a pickle whose longest string is its pixels. Listing its opcodes runs nothing."""
+    """Read a pickled batch's pixels, its longest string, by listing the opcodes, which runs no code."""
     pixels: str | bytes | bytearray = b""
     order: Any = "C"
     last_flag = None
     with entry.open() as file:
-        if file.read(1) == b"\x80":  # any other file that happens to be named `train` is not ours
+        if file.read(1) == b"\x80":  # A file named `train` that is not a pickle is not a CIFAR batch.
             file.seek(0)
             for opcode, value, _ in pickletools.genops(file):
                 if opcode.name in ("NEWTRUE", "NEWFALSE"):
-                    last_flag = opcode.name  # NumPy writes "is column-major" just before an array's bytes
+                    # NumPy writes its column-major flag just before an array's bytes.
+                    last_flag = opcode.name
                 elif isinstance(value, str | bytes | bytearray) and len(value) > len(pixels):
                     pixels, order = value, "F" if last_flag == "NEWTRUE" else "C"
     values = np.frombuffer(pixels.encode("latin-1") if isinstance(pixels, str) else pixels, np.uint8)

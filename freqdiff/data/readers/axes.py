@@ -1,4 +1,4 @@
-"""Which axes of a stored array count images, and which hold channels. What is in doubt is refused."""
+"""Deciding which axes of an array count images and which hold channels. Ambiguous shapes are refused."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from freqdiff.data.readers.base import Refused
 from freqdiff.data.settings import DataKind
 
 _FEW_CHANNELS = 16
-_MOST_CHANNELS = 256  # a hyperspectral camera's
+_MOST_CHANNELS = 256  # A hyperspectral camera can have this many.
 _NARROWEST_IMAGE = 5
 _ONE_FILE_A_SPLIT = 3
 
@@ -25,7 +25,7 @@ class Hints:
     axes: str | None = None
     column: str | None = None
     channels: int | None = None
-    """Those of a data set that these images should be like. `axes` is then that set's, and may not apply."""
+    """The channel count of a data set to match. If given, `axes` is that set's too, and may not apply."""
 
     files: int = 1
     """How many files of this format the set has."""
@@ -34,7 +34,7 @@ class Hints:
 class Layout(NamedTuple):
     shape: tuple[int, ...]
     axes: str
-    """A letter an axis: N, C, H or W. N and C may repeat."""
+    """One letter per axis: N, C, H or W. N and C may repeat."""
 
     def lengths(self, letters: str) -> tuple[int, ...]:
         return tuple(length for length, axis in zip(self.shape, self.axes, strict=True) if axis in letters)
@@ -48,14 +48,14 @@ class Layout(NamedTuple):
         return math.prod(self.lengths("C"))
 
     def image(self, values: np.ndarray) -> np.ndarray:
-        """One image's values, in stored order, as (H, W, C)."""
+        """Rearrange one image's values from stored order to (H, W, C)."""
         axes = self.axes.replace("N", "")
         image = np.moveaxis(values.reshape(self.lengths("CHW")), (axes.index("H"), axes.index("W")), (0, 1))
         return image.reshape(*image.shape[:2], -1)
 
 
 def find_layout(shape: tuple[int, ...], hints: Hints, declared: str | None = None) -> Layout:
-    """The layout by the settings, else as the file `declared` it, else by the shape."""
+    """Take the layout from the settings, else from what the file `declared`, else from the shape."""
     if hints.channels:
         for evaluators in ((declared,), (hints.axes,), _plausible(shape)):
             layouts = [Layout(shape, axes) for axes in evaluators if axes and len(axes) == len(shape)]
@@ -77,7 +77,7 @@ def find_layout(shape: tuple[int, ...], hints: Hints, declared: str | None = Non
 
 
 def could_be_grey_pictures(shape: tuple[int, ...]) -> bool:
-    """Whether these are three axes, of which none could hold a picture's colours."""
+    """Whether the shape has three axes, and neither the first nor the last could be a picture's colours."""
     return len(shape) == 3 and shape[0] != 3 and shape[2] >= _NARROWEST_IMAGE
 
 

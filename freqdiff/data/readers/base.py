@@ -1,4 +1,4 @@
-"""What all readers share: the files that may hold images, the limits on them, and the `Reader` itself."""
+"""What all readers share: listing files and archives, size limits, errors, and the `Reader` itself."""
 
 import lzma
 import os
@@ -22,14 +22,14 @@ from freqdiff.errors import InputError
 
 MAX_PIXELS = 250_000_000
 MAX_IMAGE_BYTES = 500 * 10**6
-MAX_UNPACKED_BYTES = 100 * 10**9  # WikiArt is 34 GB
+MAX_UNPACKED_BYTES = 100 * 10**9  # For comparison, WikiArt is 34 GB.
 MAX_ROWS = 10_000_000
 
 Kind = Literal["image", "foreign", "parquet", "array", "idx", "cifar", "digits", "archive"]
 
 _ENDINGS: dict[Kind, str] = {
     "image": r"\.(jpe?g|jpe|jfif|a?png|webp|tiff?|bmp|gif|avif|p[bgpn]m|tga)",
-    # Pictures in formats we do not read. They are counted as skipped, so that nobody misses them.
+    # These picture formats are not read. Such files are reported as skipped rather than silently ignored.
     "foreign": r"\.(hei[cf]|jxl|jp2|exr|hdr|dcm|psd|dng|cr[23]|nef|arw|raf|orf|czi|nd2|lif|fits)",
     "parquet": r"\.parquet",
     "array": r"\.np[yz]",
@@ -41,7 +41,7 @@ _ENDINGS: dict[Kind, str] = {
 _KIND = re.compile("|".join(f"(?P<{kind}>{ending})$" for kind, ending in _ENDINGS.items()), re.IGNORECASE)
 _CLUTTER = re.compile(r"(^|/)(\.[^./]|(__MACOSX|@eaDir|freqdiff-runs)(/|$))")
 
-# What the standard library raises on a damaged, encrypted or forbidden file.
+# The standard library raises these on a damaged, encrypted or forbidden file.
 READ_ERRORS = (
     OSError,
     EOFError,
@@ -54,7 +54,7 @@ READ_ERRORS = (
 
 
 class Refused(Exception):
-    """An image that could only be used by cutting it down or passing a limit. It stops the preparation."""
+    """An image that cannot be used without losing data or exceeding a limit. It stops the preparation."""
 
     def about(self, name: str) -> InputError:
         return InputError(f"{name} {self}")
@@ -69,7 +69,7 @@ class NotPictures(Refused, InputError):
 
 @contextmanager
 def pillow_limit_lifted() -> Iterator[None]:
-    """Pillow's own limit is a global that warns about large scans and refuses a 200 MP photograph."""
+    """Raise Pillow's global pixel limit, which warns about large scans and refuses a 200 MP photograph."""
     theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
     try:
         with warnings.catch_warnings():
@@ -122,9 +122,9 @@ class File(NamedTuple):
         try:
             status = os.stat(path)  # noqa: PTH116 (building 80,000 Paths would slow every start)
         except OSError:
-            return cls(name, kind, path)  # a broken link is reported when it is read
+            return cls(name, kind, path)  # A broken link is reported when it is read.
         if not stat.S_ISREG(status.st_mode):
-            return cls(name, kind, os.devnull)  # reading a pipe would never end
+            return cls(name, kind, os.devnull)  # Reading a pipe might never end.
         return cls(name, kind, path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def open(self) -> IO[bytes]:
@@ -144,7 +144,7 @@ Entry = File | Member
 
 
 def kind_of(name: str) -> Kind | None:
-    """What a file holds, going by its name. None for sidecars, hidden files and the like."""
+    """Return a file's kind from its name, or None for sidecars, hidden files and the like."""
     match = None if _CLUTTER.search(name) else _KIND.search(name)
     return cast(Kind, match.lastgroup) if match else None
 
@@ -164,7 +164,7 @@ def reading(name: str) -> Iterator[None]:
 
 
 def list_files(path: Path) -> list[File]:
-    """The file at `path`, or the files under it in sorted name order."""
+    """Return the file at `path`, or the files under it in sorted name order."""
     if path.is_dir():
         return sorted(_walk(str(path), "", frozenset()))
     return [File.at(str(path), path.name, required_kind(path))]
@@ -181,7 +181,7 @@ def required_kind(path: Path) -> Kind:
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[File]:
     real = os.path.realpath(folder)
-    if real in ancestors:  # a link back up the tree
+    if real in ancestors:  # A symbolic link leads back up the tree.
         return
     with reading(folder), os.scandir(folder) as children:
         for child in children:
@@ -193,7 +193,7 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[File]
 
 
 def list_members(archive: File, stack: ExitStack) -> list[Member]:
-    """An archive's files in stored order, the only fast order in a compressed tar. `stack` keeps it open."""
+    """List files in stored order, the only fast one for a compressed tar. `stack` keeps the archive open."""
     members, unpacked = [], 0
     with reading(archive.path):
         listing = _zip_listing if archive.name.lower().endswith(".zip") else _tar_listing
@@ -219,31 +219,31 @@ def _tar_listing(path: str, stack: ExitStack) -> Iterator[tuple[str, int, Callab
 
 
 class Unreadable(Exception):
-    """An image that is skipped, counted and named."""
+    """An image that cannot be read. It is skipped, and a note counts and names such images."""
 
 
 class NotImages(InputError):
     """A table or array of something else, such as labels. It is an error only if no images are found."""
 
 
-# An image as it is stored: a file, encoded bytes, an (H, W, C) array, or the reason it could not be had.
+# A stored image is a file, encoded bytes, an (H, W, C) array, or the reason why it could not be read.
 Stored = File | bytes | np.ndarray | Unreadable
 
 
 class Reader(NamedTuple):
     names: list[str]
     read: Callable[[Sequence[int]], Iterator[Stored]]
-    """Yields the images at the given positions, which ascend."""
+    """Yields the images at the given positions, which must be in ascending order."""
 
 
 def row_names(table: str, rows: int) -> list[str]:
-    """A table stands as the folder of its rows, so `train.npy` names a split just as `train/` does."""
+    """Name rows as if the table were their folder, so that `train.npy` names a split as `train/` does."""
     width = len(str(rows))
     return [f"{table}/{row:0{width}}" for row in range(rows)]
 
 
 def choose_column(table: str, candidates: Sequence[str], wanted: str | None) -> str:
-    """The one column or array that holds the images."""
+    """Return the column or array that holds the images, refusing if the choice is ambiguous."""
     if wanted is not None and wanted in candidates:
         return wanted
     if wanted is None and len(candidates) == 1:

@@ -1,4 +1,4 @@
-"""Which images a set of files holds."""
+"""Finding the images in a set of files, and choosing a reader for each file."""
 
 import posixpath
 from collections import Counter, defaultdict
@@ -35,7 +35,7 @@ class Contents:
     readers: list[Reader]
     notes: list[str]
     hints: Hints
-    """For the images that are still encoded when they are read."""
+    """Hints for decoding the images that readers yield still encoded."""
 
     @cached_property
     def names(self) -> list[str]:
@@ -45,7 +45,7 @@ class Contents:
         return np.array(sorted(range(len(self.names)), key=self.names.__getitem__), dtype=np.int64)
 
     def read(self, positions: np.ndarray) -> Iterator[tuple[int, Stored]]:
-        """The images at `positions`, each with its position, in the order they are stored."""
+        """Yield the images at `positions`, each with its position, in the order they are stored."""
         positions, start = np.sort(positions), 0
         for reader in self.readers:
             first, last = np.searchsorted(positions, [start, start + len(reader.names)])
@@ -57,11 +57,11 @@ class Contents:
 
 @contextmanager
 def open_contents(where: str, files: Sequence[File], hints: Hints) -> Iterator[Contents]:
-    """The images in `files`. Of several kinds of file, the kind that holds the most is the data set."""
+    """Open the images in `files`. Among several kinds of file, the kind with the most images is used."""
     archives = [file for file in files if file.kind == "archive"]
     with ExitStack() as stack:
         found, problems = _readers_by_kind([file for file in files if file.kind != "archive"], hints)
-        # An archive beside images is mostly the download they came from, so it is a last resort.
+        # An archive beside images is usually the download they came from, so archives are a last resort.
         if not found:
             members = [member for archive in archives for member in list_members(archive, stack)]
             found, problems_inside = _readers_by_kind(members, hints)
@@ -129,7 +129,7 @@ def _without_companions(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _picture_readers(pictures: Sequence[Entry], hints: Hints) -> list[list[Reader]]:
-    """Image files as one set, or as two if they are stacks beside a few previews."""
+    """Return the image files as one set, or as two if they are TIFF stacks beside a few previews."""
     tiffs = [entry for entry in pictures if entry.name.lower().endswith((".tif", ".tiff"))]
     hints = replace(hints, files=len(tiffs))
     if 2 * len(tiffs) < len(pictures) or not tiff.hold_several_images(tiffs, hints):
@@ -151,7 +151,7 @@ def _stored(entry: Entry) -> Stored:
     if entry.kind == "foreign":
         return Unreadable("a format that is not read; convert it to PNG")
     if isinstance(entry, File):
-        return entry  # the workers read it, which hides the latency of a network disk
+        return entry  # The worker threads read the file, which hides the latency of a network disk.
     try:
         with entry.open() as stream:
             return stream.read()

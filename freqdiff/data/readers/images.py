@@ -1,4 +1,4 @@
-"""From an image file's bytes to its pixels."""
+"""Decoding an image file or array to pixels, and checking whether those fit an 8-bit picture."""
 
 import io
 import logging
@@ -16,24 +16,26 @@ from freqdiff.data.readers.base import NotPictures, Refused, Unreadable, check_p
 from freqdiff.data.readers.tiff import Stack, is_stack
 from freqdiff.data.settings import DataKind, Size
 
-# Only these decoders see users' bytes, whatever a file is called: Pillow would hand an EPS to Ghostscript.
+# Only these decoders may see users' files, whatever their names: Pillow would pass EPS to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "TGA")
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_BIT_DEPTH_AT = 24
 
-# libjpeg can decode at 1/2, 1/4 or 1/8 scale. Leaving this factor to our own filter hides the shortcut.
+# libjpeg can decode at 1/2, 1/4 or 1/8 scale. Decoding at this multiple of the target size or more lets the
+# later resize hide the artefacts.
 _DRAFT_MARGIN = 2
 
 _HUGE_PIXELS = 30_000_000
 _ONE_HUGE_IMAGE = threading.Lock()
 
 FLOAT_ROUNDING = 1e-3
-_OFF_GRID = 1e-3  # of a step
+_OFF_GRID = 1e-3  # as a fraction of one grey level
 _OFF_GRID_IN_FLOAT16 = 0.13
 
 
 for _library in ("imagecodecs", "tifffile", "PIL.TiffImagePlugin"):
-    logging.getLogger(_library).addHandler(logging.NullHandler())  # a bad file is reported once, by us
+    # The libraries' logs are silenced, because freqdiff reports each bad file itself.
+    logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,16 @@ class Picture:
     """The part of `pixels` that the picture covers, if they were decoded at a smaller scale."""
 
     opacity: np.ndarray | None = None
-    """(H, W, 1) from 0 to 1. Arrays cannot be laid over white until the whole set has said what white is."""
+    """(H, W, 1) from 0 to 1. An array is composited over white later, once the set's white level is known."""
 
 
 def turned(size: Size, orientation: int) -> Size:
-    """`size` after the quarter turn, if any, that an EXIF orientation asks for."""
+    """Return `size` after the quarter turn, if any, that an EXIF orientation asks for."""
     return size[::-1] if orientation in (5, 6, 7, 8) else size
 
 
 def decode(content: bytes, needed: Callable[[Size], Size], hints: Hints, stack: ExitStack) -> Picture:
-    """Decode at `needed(upright size)` or more. A huge image holds off other huge ones until `stack` ends."""
+    """Decode at `needed(upright size)` or larger. A huge image blocks other huge ones until `stack` ends."""
     try:
         if content.startswith(_TIFF_MAGIC) and (picture := _with_tifffile(content, hints, stack)):
             return picture
@@ -71,12 +73,12 @@ def decode(content: bytes, needed: Callable[[Size], Size], hints: Hints, stack: 
         raise too_many_pixels() from None
     except UnidentifiedImageError:
         raise Unreadable("not an image" if content else "empty") from None
-    except Exception as error:  # decoders raise errors of every type on damaged files
+    except Exception as error:  # Decoders raise errors of every type on damaged files.
         raise Unreadable("truncated" if "truncated" in str(error).lower() else "damaged") from None
 
 
 def from_array(samples: np.ndarray, kind: DataKind) -> Picture:
-    """An (H, W, C) array, in which no channel is alpha."""
+    """Wrap an (H, W, C) array as a `Picture`, treating no channel as alpha."""
     check_pixels(*samples.shape[:2])
     if kind != "values":
         if samples.shape[2] not in (1, 3):
@@ -88,19 +90,19 @@ def from_array(samples: np.ndarray, kind: DataKind) -> Picture:
 def _with_pillow(content: bytes, needed: Callable[[Size], Size], kind: DataKind, stack: ExitStack) -> Picture:
     image: Any = Image.open(io.BytesIO(content), formats=_FORMATS)
     _admit(image.height, image.width, stack)
-    if image.format in ("JPEG", "MPO"):  # a camera's further frames are previews and gain maps
+    if image.format in ("JPEG", "MPO"):  # A camera's extra frames are only previews and gain maps.
         size, orientation = (image.height, image.width), _orientation(image)
         if kind == "values":
             return _from_samples(_every_channel(image), orientation, kind)
         height, width = turned(needed(turned(size, orientation)), orientation)
-        image.decodermaxblock = len(content)  # in one call, which keeps libjpeg on its fast path
+        image.decodermaxblock = len(content)  # Decoding in one call keeps libjpeg on its fast path.
         _, box = image.draft(None, (_DRAFT_MARGIN * width, _DRAFT_MARGIN * height))
         return Picture(_over_white(image), size, orientation, box)
     if image.format != "TIFF" and getattr(image, "is_animated", False):
         raise Refused(
             f"has {image.n_frames} frames, but one a file is read: save each as its own file, or remove it."
         )
-    image.load()  # turns a TIFF upright, and finds EXIF at the end of a PNG
+    image.load()  # Loading turns a TIFF upright, and finds EXIF data at the end of a PNG.
     size, orientation = (image.height, image.width), _orientation(image)
     if image.format == "PNG" and _pillow_misreads_png(image, content[_PNG_BIT_DEPTH_AT]):
         import imagecodecs
@@ -114,13 +116,13 @@ def _with_pillow(content: bytes, needed: Callable[[Size], Size], kind: DataKind,
 
 
 def _pillow_misreads_png(image: Image.Image, bits: int) -> bool:
-    """It keeps only the high byte of 16-bit colour, and finds a transparent grey only at 8 bits."""
+    """Pillow keeps only the high byte of 16-bit colour, and finds a transparent grey only at 8 bits."""
     has_transparent_grey = "transparency" in image.info and image.mode != "P" and bits != 8
     return has_transparent_grey or (bits == 16 and image.mode != "I;16")
 
 
 def _with_tifffile(content: bytes, hints: Hints, stack: ExitStack) -> Picture | None:
-    """Check what a TIFF holds, which Pillow does not tell, and decode it unless it is an 8-bit picture."""
+    """Inspect a TIFF, which Pillow cannot, and decode it. Return None to leave a picture to Pillow."""
     import tifffile
     from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
@@ -141,7 +143,7 @@ def _with_tifffile(content: bytes, hints: Hints, stack: ExitStack) -> Picture | 
             raise not_grey_or_colour(page.samplesperpixel)
         elif page.bitspersample <= 8 or not is_plain:
             if hints.kind == "auto" and is_signed and page.asarray(maxworkers=1).min() < 0:
-                raise NotPictures("holds negative values.")  # Pillow would wrap them around
+                raise NotPictures("holds negative values.")  # Pillow would wrap negative values around.
             return None
         _admit(page.imagelength, page.imagewidth, stack)
         samples = page.asarray(maxworkers=1)
@@ -165,7 +167,7 @@ def _one_image(planes: Stack, kind: DataKind, stack: ExitStack) -> Picture:
 
 
 def _looks_like_alpha(channel: np.ndarray) -> bool:
-    """tifffile declares any fourth channel to be alpha, unasked. A real one is even, or opaque somewhere."""
+    """Whether a channel is constant or opaque somewhere, since tifffile labels any fourth channel alpha."""
     return channel.max() in (channel.min(), _opaque(channel.dtype))
 
 
@@ -221,7 +223,7 @@ def _admit(height: int, width: int, stack: ExitStack) -> None:
 
 
 def check_on_grid(samples: np.ndarray) -> None:
-    """Floats are a picture only if they were bytes once: whole numbers, or 255ths or 256ths up to 1."""
+    """Refuse floats that were never bytes. Bytes leave whole numbers, or 255ths or 256ths up to 1."""
     if samples.dtype.kind != "f":
         return
     tolerance = _OFF_GRID_IN_FLOAT16 if samples.dtype.itemsize == 2 else _OFF_GRID

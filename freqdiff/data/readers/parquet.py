@@ -1,4 +1,4 @@
-"""Parquet files in the hub's layout: one encoded image a row."""
+"""Parquet files in the Hugging Face hub's layout, with one encoded image per row."""
 
 from collections.abc import Iterator, Sequence
 
@@ -52,7 +52,7 @@ def parquet_readers(entry: Entry, hints: Hints) -> list[Reader]:
 
 
 def _image_columns(schema: pa.Schema) -> list[str]:
-    """The hub's image structs, or else the plain binary columns."""
+    """Return the columns of the hub's image structs or, if there are none, the plain binary columns."""
 
     def is_binary(field: pa.Field) -> bool:
         return field.type in (pa.binary(), pa.large_binary(), pa.binary_view())

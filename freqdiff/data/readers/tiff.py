@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tifffile import TiffFile
 
 
-# tifffile's letters. Time, depth, position and the rest count images.
+# This maps tifffile's axis letters to H, W and C. Every other axis, such as time or depth, counts images.
 _AXES = {"Y": "H", "X": "W", "C": "C", "S": "C", "E": "C"}
 _UNNAMED = "QI"
 
@@ -47,7 +47,7 @@ class Stack:
         if len(self._series) * first.size < promised or _ends_early(tiff):
             raise Unreadable("truncated")
         shape, axes = first.shape, first.axes
-        if len(self._series) > 1:  # written with one call a plane or image
+        if len(self._series) > 1:  # The file was written with one call per plane or image.
             shape, axes = (len(self._series), *shape), f"Q{axes}"
         self.dtype: np.dtype = first.dtype
         self.layout = find_layout(shape, hints, _declared(axes))
@@ -55,7 +55,7 @@ class Stack:
             raise NotPictures(f"is a stack of {self.dtype}.")
 
     def images(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        """Each as (H, W, C)."""
+        """Yield the images at `rows`, each as (H, W, C)."""
         # An image is one run of values, or several if channels come before depth or time.
         outer = self.layout.axes.rfind("N") + 1
         runs = Layout(self.layout.shape[:outer], self.layout.axes[:outer])
@@ -68,7 +68,7 @@ class Stack:
             yield self.layout.image(np.concatenate(parts))
 
     def _read(self, start: int, length: int) -> Iterator[np.ndarray]:
-        """`length` values from `start`, counted through the whole file."""
+        """Yield, in parts, `length` values from position `start`, which is counted through the whole file."""
         end = start + length
         while start < end:
             number, at = divmod(start, self._series[0].size)
@@ -76,7 +76,7 @@ class Stack:
             if series.dataoffset is None:
                 page, at = divmod(at, series.keyframe.size)
                 part = self._page(series[page])[at : at + end - start]
-            else:  # the only way into an ImageJ file past 4 GB, which lists just its first page
+            else:  # Only a direct read works on an ImageJ file over 4 GB, which lists just its first page.
                 self._tiff.filehandle.seek(series.dataoffset + at * self.dtype.itemsize)
                 stored_as = self.dtype.newbyteorder(self._tiff.byteorder)
                 part = self._tiff.filehandle.read_array(stored_as, min(end - start, series.size - at))
@@ -93,7 +93,8 @@ class Stack:
 
 def count_planes(tiff: "TiffFile") -> int:
     page = tiff.pages.first
-    if '"truncated": true' in page.description:  # tifffile's way of listing only the first page
+    # tifffile marks a file that lists only its first page this way.
+    if '"truncated": true' in page.description:
         return tiff.series[0].size // page.size
     planes = page.imagedepth * sum(not getattr(each, "is_reduced", False) for each in tiff.pages)
     return max(planes, (tiff.imagej_metadata or {}).get("images", 1))
@@ -105,13 +106,13 @@ def is_stack(tiff: "TiffFile", hints: Hints) -> bool:
 
 
 def hold_several_images(tiffs: Sequence[Entry], hints: Hints) -> bool:
-    """Judged by the first that can be read, because opening every file of a large set is slow."""
+    """Whether the TIFFs are stacks of images. Only the first readable one is checked, to save time."""
     for entry in tiffs:
         try:
             with _opened(entry) as tiff:
                 return is_stack(tiff, hints) and Stack(tiff, hints).layout.images > 1
         except _Damaged:
-            continue  # it is reported when it is read
+            continue  # A damaged file is reported when it is read.
     return False
 
 
@@ -140,19 +141,19 @@ def _opened(entry: Entry) -> Iterator["TiffFile"]:
         raise refusal.about(entry.name) from None
     except (MemoryError, ImportError):
         raise
-    except Exception as error:  # decoders raise errors of every type on damaged files
+    except Exception as error:  # Decoders raise errors of every type on damaged files.
         cause = str(error).partition("\n")[0].rstrip(".:")
         raise _Damaged(f"cannot read {entry.name} ({cause}): check that it is whole and readable.") from None
 
 
 def _ends_early(tiff: "TiffFile") -> bool:
-    """Whether the last page points to another. tifffile would give the pages up to there without an error."""
+    """Whether the last page points to a missing one. tifffile reads such a truncated file without error."""
     tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     return tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize)
 
 
 def _declared(axes: str) -> str | None:
-    """The layout that a file's metadata gives. With unnamed axes, even Y and X are only tifffile's guess."""
+    """Return the layout in a file's metadata, or None if unnamed axes leave tifffile guessing Y and X."""
     named = "".join(_AXES.get(axis, "N") for axis in axes)
     in_doubt = "C" not in named and any(axis in _UNNAMED for axis in axes)
     return None if in_doubt or named.count("H") != 1 or named.count("W") != 1 else named

@@ -1,4 +1,4 @@
-"""The data sets that have names."""
+"""The catalogue of data sets that `--dataset` accepts by name."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class NamedSet:
     images: int
     licence: str
     size_bytes: int = 0
-    """Roughly, to be stated before any request."""
+    """The approximate download size, which is shown before any request is made."""
 
     hub: str = ""
     """`owner/name/folder`. The file names come from listing the repository."""
@@ -25,7 +25,7 @@ class NamedSet:
     channels: int | None = None
     pad_digits: bool = False
     copies: tuple[str, ...] = ()
-    """What torchvision or the publisher calls a local copy, in lower case."""
+    """The names, in lower case, that torchvision or the publisher gives a local copy."""
 
 
 NAMED_SETS = {

@@ -1,4 +1,4 @@
-"""Downloads that resume. huggingface_hub 2.9 deletes a partial file when it stops, so we fetch our own."""
+"""Resumable downloads. huggingface_hub 2.9 cannot be used, since it deletes a partial file when it stops."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ def download(
     to.parent.mkdir(parents=True, exist_ok=True)
     partial = to.with_name(f".{to.name}.partial")
     with FileLock(to.with_name(f".{to.name}.lock")):
-        if to.exists():  # another process fetched it while we waited
+        if to.exists():  # Another process fetched the file while this one waited for the lock.
             return
         partial.touch()
         advance(furthest := partial.stat().st_size)
@@ -31,7 +31,7 @@ def download(
                 _append_rest(url, partial, headers, advance)
                 break
             except requests.RequestException as error:
-                # A connection is retried for as long as it gets further.
+                # A failed download is retried for as long as each attempt gets further.
                 if partial.stat().st_size <= furthest:
                     raise DownloadFailed(_cause(url, error)) from None
                 furthest = partial.stat().st_size
@@ -48,7 +48,7 @@ def _append_rest(
     headers = {**headers, "Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
     with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_S) as response:
         if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return  # the last attempt stopped after the last byte
+            return  # The previous attempt had already received the last byte.
         response.raise_for_status()
         resumed = response.status_code == HTTPStatus.PARTIAL_CONTENT
         if not resumed:
@@ -73,4 +73,4 @@ def _cause(url: str, error: requests.RequestException) -> str:
 
 
 class DownloadFailed(FreqdiffError):
-    """The message is the cause alone. The caller knows the remedy."""
+    """A failed download. The message gives only the cause, and the caller adds the remedy."""

@@ -21,7 +21,8 @@ from freqdiff.terminal import Download, console, progress_bar
 
 LISTING_FILE = "freqdiff-listing.json"
 
-_FEWEST_TRAINING_SHARDS = 4  # rows come in blocks, by artist for one, so a single shard is no sample
+# Rows are stored in blocks, such as by artist, so a single shard is not a fair sample.
+_FEWEST_TRAINING_SHARDS = 4
 
 
 class RemoteFile(NamedTuple):
@@ -31,20 +32,20 @@ class RemoteFile(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """Always the whole set, however little of it is on disk, so a part is never taken for the whole."""
+    """All the files of a remote set, even those not on disk, so a partial copy is never taken as complete."""
 
     files: list[RemoteFile]
     revision: str
     licence: str
     images: int
-    """0 if unknown, and then every file is needed."""
+    """The number of images, or 0 if it is unknown, in which case every file is needed."""
 
     def needed(self, limit: int | None) -> list[RemoteFile]:
         shards = defaultdict(list)
         for file in self.files:
             shards[split_named(file.name) or TRAIN].append(file)
         taken = shards_needed({split: len(files) for split, files in shards.items()}, self.images, limit)
-        # The middle shard of each equal stretch.
+        # Each split's shards are cut into equal stretches, and the middle shard of each is taken.
         return sorted(
             files[(2 * stretch + 1) * len(files) // (2 * taken[split])]
             for split, files in shards.items()
@@ -63,7 +64,7 @@ class Listing(NamedTuple):
 
 
 def shards_needed(shards: Mapping[str, int], images: int, limit: int | None) -> dict[str, int]:
-    """How many of each split's shards supply `limit` images."""
+    """Return how many of each split's shards are needed to supply `limit` images."""
     if limit is None or not images:
         return dict(shards)
     rows_a_shard = math.ceil(images / sum(shards.values()))
@@ -78,7 +79,7 @@ def shards_needed(shards: Mapping[str, int], images: int, limit: int | None) -> 
 @dataclass(frozen=True)
 class Remote:
     dataset: str
-    """As the user names it."""
+    """The data set's name, as the user gave it."""
 
     hub: str
     named: NamedSet | None
@@ -87,7 +88,7 @@ class Remote:
 
     @property
     def folder(self) -> str:
-        """Its folder in the cache, and in any `--data-dir`."""
+        """The name of the set's folder in the cache, and in any `--data-dir`."""
         return self.dataset.replace(":", "--").replace("/", "--")
 
     def downloads(self) -> list[Download]:
@@ -95,7 +96,7 @@ class Remote:
             missing = [file for file in listing.needed(self.limit) if not self._on_disk(file)]
             return [self._download_of(missing, listing)] if missing else []
         if self.named is None:
-            return []  # only the hub knows, and it is asked just before the download
+            return []  # Only the hub knows the size, and it is not asked until just before the download.
         shards = self.named.shards or {"train": 1}
         needed, total = (
             sum(shards_needed(shards, self.named.images, self.limit).values()),
@@ -108,7 +109,7 @@ class Remote:
         return bool(self._known_listing()) and not self.downloads()
 
     def files(self) -> tuple[list[File], list[str]]:
-        """The files that the limit needs, downloading those that are missing, and notes on the choice."""
+        """Return the files that the limit needs, downloading missing ones, with notes on the choice."""
         with self._explaining_failure():
             listing = self._known_listing() or self._request_listing()
             needed = listing.needed(self.limit)
@@ -128,7 +129,8 @@ class Remote:
         folder = to / self.folder
         with self._explaining_failure():
             listing = Listing.load(folder) or self._known_listing() or self._request_listing()
-            listing.save(folder)  # first, so that an interrupted fetch is known to be incomplete
+            # The listing is saved first, so that an interrupted fetch is known to be incomplete.
+            listing.save(folder)
             wanted = [file for file in listing.needed(self.limit) if not (folder / file.name).exists()]
             for file in wanted:
                 if path := self._on_disk(file):
@@ -207,8 +209,9 @@ class Remote:
 
 @contextmanager
 def without_telemetry() -> Iterator[None]:
-    """Otherwise requests to the hub carry the torch version and a guess at the calling program."""
-    from huggingface_hub import constants  # it is slow to import, and local images do not need it
+    """Turn off hub telemetry, which sends the torch version and a guess at the calling program."""
+    # huggingface_hub is slow to import, and local images do not need it.
+    from huggingface_hub import constants
 
     with patched(constants, "HF_HUB_DISABLE_TELEMETRY", True):
         yield
@@ -216,7 +219,7 @@ def without_telemetry() -> Iterator[None]:
 
 @without_telemetry()
 def list_repository(address: str) -> Listing:
-    """The image files under `owner/name[/folder]`, pinned to the current revision."""
+    """List the image files under `owner/name[/folder]`, pinned to the current revision."""
     repository, folder = _address_parts(address)
     info = _info(repository)
     files = [
@@ -234,7 +237,7 @@ def list_repository(address: str) -> Listing:
 
 @without_telemetry()
 def request_for(address: str, revision: str, name: str) -> tuple[str, dict[str, str]]:
-    """The URL of a file, and headers with the user's token."""
+    """Return the URL of a file, and request headers that carry the user's token."""
     from huggingface_hub import constants, hf_hub_url
     from huggingface_hub.utils import build_hf_headers
 
@@ -258,7 +261,7 @@ def _info(repository: str) -> Any:
         ) from None
     except HfHubHTTPError as error:
         raise DownloadFailed(f"{_endpoint()} answered {error.response.status_code}") from None
-    except Exception as error:  # the library lets through the errors of whichever HTTP client it is built on
+    except Exception as error:  # huggingface_hub lets through the errors of whichever HTTP client it uses.
         raise DownloadFailed(f"no answer from {_endpoint()}: {type(error).__name__}") from None
 
 
@@ -283,7 +286,7 @@ def _licence(card: dict[str, Any]) -> str:
 
 
 def _rows_in_card(card: dict[str, Any]) -> int:
-    """The rows that the card declares, or 0 unless it describes exactly one configuration."""
+    """Return the row count in the data set's card, or 0 unless it describes exactly one configuration."""
     described = card.get("dataset_info") or []
     configurations = described if isinstance(described, list) else [described]
     if len(configurations) != 1:
