@@ -56,8 +56,8 @@ def of_search(result: Result, flags: Flags) -> str:
         if rank < TRIALS_SHOWN or run is white or run.spec == result.candidate_spec
     ]
     rows = [["trial", "operator", result.metric.upper(), ""]]
-    for run in shown + [white] * (white not in shown):
-        mark = "baseline" if run is white else "candidate" * (run.spec == result.candidate_spec)
+    for run in shown + ([white] if white not in shown else []):
+        mark = "baseline" if run is white else ("candidate" if run.spec == result.candidate_spec else "")
         rows.append([str(run.number), run.spec, words.outcome(run, result.metric), mark])
     states = ", ".join(
         f"{count} {state}" for state, count in Counter(run.state for run in result.trials).items()
@@ -109,8 +109,9 @@ def of_inspection(result: Inspection, flags: Flags) -> str:
     ]
     slope = "" if result.slope is None else f" Power goes as ‖f‖^{result.slope:.2f}."
     lines = ["", f"The spectrum, under {result.operator}.{slope}", *_table(rows)]
-    left = "That survives: the sampler's start, not the model, draws it." * (snr_profile.worst_final_snr > 1)
-    lines.append(f"The most signal left at T is an SNR of {snr_profile.worst_final_snr:.2g}. {left}".strip())
+    lines.append(f"The most signal left at T is an SNR of {snr_profile.worst_final_snr:.2g}.")
+    if snr_profile.worst_final_snr > 1:
+        lines[-1] += " That survives: the sampler's start, not the model, draws it."
     lines += ["", "Bands of excess power" if result.bands else "No narrow band has excess power."]
     lines += [f"  {e.band}  {e.ratio:,.0f} times the power around it" for e in result.bands]
     if result.may_be_shrunk:

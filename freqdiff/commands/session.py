@@ -175,7 +175,7 @@ class PhaseProgress:
         if self.done and not self.first:
             self.first = time.monotonic(), self.done
         if run.state != "running":
-            label = f"{metric.upper()} " * (run.state == "complete")
+            label = f"{metric.upper()} " if run.state == "complete" else ""
             self._say(f"{run.title}  {label}{words.outcome(run, metric)}")
         elif not console.is_terminal and time.monotonic() - self.spoke > 60:
             self._say(f"{100 * self.done / self.count:.0f} % done")

@@ -80,5 +80,5 @@ class Train(Job):
             run = Run(f"train-{number:03}", "train", "", number, self.operator, seed, alias=about["operator"])
             session.train("validation", iter([run]), 1, keep)
             if (run := session.ledger.runs[run.name]).state != "complete":
-                remedy = " Lower train.lr." * (run.state == "diverged")
+                remedy = " Lower train.lr." if run.state == "diverged" else ""
                 raise FreqdiffError(f"training {run.state}: {run.error}.{remedy}")

@@ -23,7 +23,7 @@ def standard_unet(
     channels: int, widths: Sequence[int], layers: int, attention: int, groups: int
 ) -> UNet2DModel:
     """Build the standard U-Net, with attention in its `attention` deepest levels."""
-    kinds = ["Attn" * (level >= len(widths) - attention) for level in range(len(widths))]
+    kinds = ["Attn" if level >= len(widths) - attention else "" for level in range(len(widths))]
     unet = UNet2DModel(
         in_channels=channels,
         out_channels=channels,

@@ -91,7 +91,10 @@ class Table2(Experiment):
 
     def _scores(self, protocol: Protocol, runs: Sequence[Run], metric: str) -> list[dict[str, Cell]]:
         return [
-            {"band": f"[{band.low:g}, {band.high:g})" + f" at strength {strength:g}" * (strength != 1)}
+            {
+                "band": f"[{band.low:g}, {band.high:g})"
+                + (f" at strength {strength:g}" if strength != 1 else "")
+            }
             | {
                 f"{method} {metric}": pair[omits].scores(runs, prefix + metric.lower())
                 for method, (omits, prefix) in METHODS.items()

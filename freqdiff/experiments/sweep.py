@@ -44,7 +44,7 @@ class Table1(Experiment):
             for metric in ("fid", "kid")
         ]
         curves = {"ours": [row["FID"] for row in sheets[0].rows]}
-        notes = [self._scaling(), TEST, _findings("FID", sheets[0]), _findings("KID", sheets[1])]
+        notes = [self._scaling(), TEST, _significant("FID", sheets[0]), _significant("KID", sheets[1])]
         notes.append(self._trend(protocol, runs, "fid", "FID"))
         if name := paper.counterpart(protocol.dataset.name):
             printed = paper.table_1(name)
@@ -121,7 +121,7 @@ class Figure3(Table1):
             "Samples are scored against the test images both corrupted and clean, since the paper "
             "does not say which it used. Pictures are cut to the pixel range to be scored, on both sides.",
             TEST,
-            *(_findings(sheet.heading, sheet) for sheet in sheets[::2]),
+            *(_significant(sheet.heading, sheet) for sheet in sheets[::2]),
             self._trend(protocol, runs, "corrupted_fid", "FID to corrupted images"),
             self._trend(protocol, runs, "fid", "FID to clean images"),
             "The paper prints no values. It reports that FID falls, mostly monotonically, as γl rises.",
@@ -164,7 +164,7 @@ def _beside(sheet: Sheet, printed: Sequence[Scores]) -> Sheet:
     return Sheet(sheet.heading, rows)
 
 
-def _findings(title: str, sheet: Sheet) -> str:
+def _significant(title: str, sheet: Sheet) -> str:
     def where(verdict: str) -> str:
         return ", ".join(f"{row['γl']}" for row in sheet.rows if verdict in row.values()) or "none"
 

@@ -33,6 +33,10 @@ GREY_RANGE = 3 * SIGNAL_DEVIATION
 IMAGES_A_CALL = 64
 
 
+def _silent(count: float) -> None:
+    pass
+
+
 class _Architecture(NamedTuple):
     module: str  # The class is given by name because torchvision and timm take seconds to import.
     unused_weights: tuple[str, ...]
@@ -61,9 +65,7 @@ class FeatureNetwork:
     def key(self) -> str:
         return f"{self.name} {EXTRACTORS[self.name].sha256} {self.input_px}"
 
-    def features(
-        self, images: Images, device: torch.device, advance: Callable[[float], None] = lambda count: None
-    ) -> Tensor:
+    def features(self, images: Images, device: torch.device, advance: Advance = _silent) -> Tensor:
         """Return float32 (N, D) features on `device`."""
         rows = []
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -110,10 +112,6 @@ class Extractor(Protocol):
 
     def features(self, images: Images, device: torch.device, advance: Advance = ...) -> Tensor:
         """Return (N, D) features of images in the form that a data set stores."""
-
-
-def _silent(count: float) -> None:
-    pass
 
 
 @dataclass(frozen=True, eq=False)

@@ -124,9 +124,8 @@ class Scores:
         return {name: getattr(self, name) for name in ("operator", "mean", "scores", "diverged")}
 
     def __str__(self) -> str:
-        return f"{self.mean:.4g} ± {self.error:.2g}" + (
-            f" ({self.diverged} diverged)" if self.diverged else ""
-        )
+        estimate = f"{self.mean:.4g} ± {self.error:.2g}" if self.seeds else "none"
+        return f"{estimate} ({self.diverged} diverged)" if self.diverged else estimate
 
 
 @dataclass(frozen=True)

@@ -175,7 +175,8 @@ class Operator(ABC):
         shown = {k: repr(v).removesuffix(".0") for k, v in self.parameters.items() if v != defaults.get(k)}
         if self.size and size and self.size != size and self.carry != "formula":
             shown |= {"size": "{}x{}".format(*self.size), "carry": self.carry}
-        return self.name + ":" * bool(shown) + ",".join(f"{name}={value}" for name, value in shown.items())
+        values = ",".join(f"{name}={value}" for name, value in shown.items())
+        return f"{self.name}:{values}" if values else self.name
 
     def __str__(self) -> str:
         return self.text_at(None)

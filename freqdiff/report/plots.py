@@ -59,7 +59,7 @@ def overview(result: Result, spectrum: Spectrum | None) -> Figure:
     """
     families = list(dict.fromkeys(axis.family for axis in result.axes))
     winner = next((run.group for run in result.trials if run.spec == result.candidate_spec), None)
-    draws = [partial(_score_by_family, result=result, families=families)] * (len(families) > 1)
+    draws = [partial(_score_by_family, result=result, families=families)] if len(families) > 1 else []
     draws += [partial(_score_against, result=result, axis=a) for a in result.axes if a.family == winner]
     size = result.protocol.size or SIZE_SHOWN
     draws.append(partial(weights_over_spectrum, operators=result.compared, size=size, spectrum=spectrum))

@@ -105,7 +105,7 @@ def _cells(comparison: Comparison) -> list[str]:
     def side(side: Scores) -> list[str]:
         if len(side.scores) < 2:
             return [_escaped(side.operator), "diverged"]
-        note = f" ({side.diverged} diverged)" * bool(side.diverged)
+        note = f" ({side.diverged} diverged)" if side.diverged else ""
         return [_escaped(side.operator), words.figure(side.mean) + note]
 
     change = ""

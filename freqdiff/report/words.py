@@ -53,7 +53,7 @@ def verdict_lines(result: "Result") -> list[str]:
     if not result.trials:
         return evidence(result)
     return [
-        "Train longer before you rely on this. " * result.learnt_too_little + decision(result),
+        ("Train longer before you rely on this. " if result.learnt_too_little else "") + decision(result),
         *evidence(result),
     ]
 

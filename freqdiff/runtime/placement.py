@@ -91,7 +91,7 @@ class Placement:
         cores = sum(node.cores for node in self.hosts)
         text = place + (counted(self.gpus, "GPU") if self.gpus else counted(cores, "CPU core"))
         each = f"{self.trials_per_gpu} a GPU" if self.gpus else f"{counted(self.threads, 'thread')} each"
-        each_run = f" of {self.settings.workers} workers" * (self.settings.workers > 1)
+        each_run = f" of {self.settings.workers} workers" if self.settings.workers > 1 else ""
         return f"{text}: {counted(self.slots, 'run')}{each_run} at a time, {each}"
 
     @property

@@ -66,7 +66,8 @@ class Crash:
         if library.startswith("ray.train") or any(sign in message for sign in LOST_PEER_SIGNS):
             return cls(message, "lost")
         compiling = library.startswith(("torch._dynamo", "torch._inductor"))
-        return cls(message + " (--set run.compile=false does without the compiler)" * compiling, "other")
+        hint = " (--set run.compile=false does without the compiler)" if compiling else ""
+        return cls(message + hint, "other")
 
 
 @dataclass(frozen=True)

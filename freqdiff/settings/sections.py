@@ -215,7 +215,8 @@ class EvalSettings(Section):
     def describe_features(self, pictures: bool = True) -> str:
         if not self.pretrained:
             return f"features from {Path(self.extractor).name}"
-        of = f" through {Path(self.decoder).name}" if self.decoder else " on each channel" * (not pictures)
+        channels = "" if pictures else " on each channel"
+        of = f" through {Path(self.decoder).name}" if self.decoder else channels
         return f"{self.extractor} at {self.input_px} px{of}"
 
     @property

@@ -82,7 +82,7 @@ class Protocol:
     def describe_images(self, split: str, images: str) -> str:
         scoring, band = self.settings.eval, self.settings.band
         references = min(scoring.references, len(getattr(self.dataset, split)))
-        caveat = ", which are not corrupted" * bool(band.corrupt)
+        caveat = ", which are not corrupted" if band.corrupt else ""
         if omitted := band.on_references.omit:
             caveat = f", both sides without the band {omitted}, since there are no clean images"
         features = scoring.describe_features(pictures=self.dataset.units is None)
@@ -138,7 +138,8 @@ class ObjectiveProtocol:
         return operator.fixed_at(self.size) if self.size else operator
 
     def describe(self, split: str) -> str:
-        return f"the last that {self.function} gave{', on a fresh seed' * (split == 'test')}; lower is better"
+        seed = ", on a fresh seed" if split == "test" else ""
+        return f"the last that {self.function} gave{seed}; lower is better"
 
 
 AnyProtocol = Protocol | ObjectiveProtocol

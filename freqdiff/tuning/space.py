@@ -173,7 +173,7 @@ class Space:
         def describe(dimension: Range | Choice) -> str:
             if isinstance(dimension, Choice):
                 return "one of " + "/".join(f"{value:g}" for value in dimension.values)
-            return f"{dimension.low:g} to {dimension.high:g}" + " (log)" * dimension.log
+            return f"{dimension.low:g} to {dimension.high:g}" + (" (log)" if dimension.log else "")
 
         return f"{self.family}: " + ", ".join(f"{name} {describe(d)}" for name, d in self.searched.items())
 

@@ -60,7 +60,7 @@ def test_only_a_real_head_or_ray_address_means_a_cluster(tmp_path, monkeypatch):
 
 @pytest.fixture
 def watchdog_over(monkeypatch):
-    """Feeds a vigil the statuses of a cluster with no worker, as Ray's own formatter writes them."""
+    """Gives a watchdog the statuses of a cluster with no worker, as Ray's own formatter writes them."""
     from ray.autoscaler._private import node_provider_availability_tracker as availability
     from ray.autoscaler._private.autoscaler import AutoscalerSummary
     from ray.autoscaler._private.util import LoadMetricsSummary, format_info_string

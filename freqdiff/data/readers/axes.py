@@ -57,8 +57,8 @@ class Layout(NamedTuple):
 def find_layout(shape: tuple[int, ...], hints: Hints, declared: str | None = None) -> Layout:
     """Take the layout from the settings, else from what the file `declared`, else from the shape."""
     if hints.channels:
-        for evaluators in ((declared,), (hints.axes,), _plausible(shape)):
-            layouts = [Layout(shape, axes) for axes in evaluators if axes and len(axes) == len(shape)]
+        for orders in ((declared,), (hints.axes,), _plausible(shape)):
+            layouts = [Layout(shape, axes) for axes in orders if axes and len(axes) == len(shape)]
             if len(fitting := [layout for layout in layouts if layout.channels == hints.channels]) == 1:
                 return fitting[0]
     elif hints.axes:
