@@ -1,4 +1,4 @@
-"""The command line: every ending becomes one line and an exit status."""
+"""The command line's entry point, which turns errors and interrupts into one line and an exit status."""
 
 import errno
 import gc
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     warnings.showwarning = lambda message, *_, **__: console.print(f"note: {message}")
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     status = run(arguments or ["--help"])
-    gc.freeze()  # or Python spends seconds collecting its libraries on the way out
+    gc.freeze()  # Otherwise Python spends seconds on garbage collection as it exits.
     sys.exit(status)
 
 
@@ -42,7 +42,7 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(
             f"the disk is full ({error}): free some space and run this again." if full else str(error), FAILED
         )
-    if status == INTERRUPTED:  # Typer turns a KeyboardInterrupt into this
+    if status == INTERRUPTED:  # Typer turns a KeyboardInterrupt into this status.
         console.print("Interrupted. If you run it again, the same command carries on.")
     return status
 

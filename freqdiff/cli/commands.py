@@ -1,4 +1,4 @@
-"""The commands. Each imports its work late, so that `--help` is instant."""
+"""The commands, and their forwarding to a cluster. Imports are deferred, so that `--help` is instant."""
 
 import sys
 from collections.abc import Callable

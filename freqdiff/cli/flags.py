@@ -19,7 +19,8 @@ FLAGS = OPTIONS | {
     "cluster": Flag(
         "Use this file's cluster. Default: cluster.yaml's, if it is up.", "FILE", Path, FOLLOWING_A_CLUSTER
     ),
-    "relay": Flag("", "", bool, FOLLOWING_A_CLUSTER),  # on a head, for a command typed on another machine
+    # This hidden flag tells the head that the command was typed on another machine.
+    "relay": Flag("", "", bool, FOLLOWING_A_CLUSTER),
     "dry_run": Flag(
         "Print the plan, make every check that needs no download, and stop.", "", bool, (*ON_IMAGES, "fetch")
     ),
@@ -33,7 +34,7 @@ FLAGS = OPTIONS | {
 
 
 def with_shared_flags(command: Command) -> Command:
-    """Give a command the flags that list it. It finds their values in its context."""
+    """Add the shared flags that apply to a command. The command reads their values from its context."""
     own = inspect.signature(command).parameters
     added = [_parameter(name, flag) for name, flag in FLAGS.items() if command.__name__ in flag.commands]
 
@@ -46,7 +47,7 @@ def with_shared_flags(command: Command) -> Command:
 
 
 def as_typed(context: Context, *but: str) -> list[tuple[str, str | None]]:
-    """Each flag that was given with its value, or None for a switch, in an order that does not vary."""
+    """Return the flags given, except `but`, in a fixed order. A switch has the value None."""
     given: list[tuple[str, str | None]] = []
     for flag in context.command.params:
         values = context.params[str(flag.name)] if flag.name not in but else None
@@ -57,7 +58,7 @@ def as_typed(context: Context, *but: str) -> list[tuple[str, str | None]]:
 
 
 def typed_again(typed: Mapping[str, Any], *names: str) -> list[str]:
-    """Those of the named flags that were given, as words of a command."""
+    """Return those of the named flags that were given, as the words of a command line."""
     words = []
     for name in names:
         given = typed.get(name) or []
@@ -75,7 +76,7 @@ def typed_settings(context: Context) -> dict[str, Any]:
 
 
 def job_options(context: Context) -> Options:
-    """The shared flags, as the keywords of the Python functions."""
+    """Return the shared flags as the keywords that the Python functions take."""
     return cast(
         Options, {name: context.params.get(name) for name in OPTIONS} | {"settings": typed_settings(context)}
     )

@@ -1,4 +1,4 @@
-"""What a command says last: the result, and what to type next."""
+"""The text that each command ends with: its result, and what to type next."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ def of_training(result: Evaluation, flags: Flags) -> str:
 def of_inspection(result: Inspection, flags: Flags) -> str:
     snr_profile = result.snr_profile
     rings = list(zip(result.radii, result.power, snr_profile.drowns_at, snr_profile.final_snr, strict=True))
-    # Evenly in log radius, as the power is.
+    # The rings shown are evenly spaced in log radius, because the power roughly follows a power law.
     shown = sorted({0, *(round((len(rings) - 1) ** (n / RINGS_SHOWN)) for n in range(RINGS_SHOWN + 1))})
     rows = [["radius", "power", "drowns at t", "SNR at T"]] + [
         [f"{radius:.3f}", f"{power:.3g}", "never" if t is None else str(t), f"{snr:.2g}"]

@@ -1,4 +1,4 @@
-"""A comparison: the confirmation alone, on any operators."""
+"""The `compare` command: a search's confirmation step, run alone on any operators."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,11 +20,11 @@ from freqdiff.tracking.registry import AnyOperator
 from freqdiff.training.records import WHITE, spec_among
 from freqdiff.tuning.confirmation import Confirmation
 
-UNKNOWN_SIZE = 0, 0  # no operator was searched at it, so each shows its size and carry
+UNKNOWN_SIZE = 0, 0  # No operator has this size, so a searched operator's spec shows its size and carry.
 
 
 class Compare(Job):
-    """The baseline is white noise if that is among the operators or only one is given, else the first."""
+    """Tests operators against white noise if it is listed or only one is given, else against the first."""
 
     def __init__(
         self, dataset: Location, operators: Sequence[AnyOperator], seeds: int | None, options: Options
@@ -78,7 +78,7 @@ class Compare(Job):
     def _sides(
         operators: Sequence[Operator], size: Size | None
     ) -> tuple[list[str], str, dict[str, Operator]]:
-        """The challengers, the baseline, and the operator that each of their specs names."""
+        """Return the challengers' specs, the baseline's spec, and every operator by its spec."""
         named: dict[str, Operator] = {}
         for operator in operators:
             operator = White() if operator.is_white else operator

@@ -1,4 +1,4 @@
-"""Scoring a saved model or any images, as a job or from inside a user's own objective."""
+"""The `evaluate` command, and the Judge that scores images inside a user's own objective."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Evaluation:
 
 
 class Evaluate(Job):
-    """A saved model, which is scored under its own settings, or any images, against the test split."""
+    """Scores a saved model, under its own settings, or any images against the test split."""
 
     trains = False
 
@@ -60,7 +60,7 @@ class Evaluate(Job):
             own = base.eval.model_dump(include={"extractor", "decoder"}) if base.eval.own_function else {}
             base = base.model_copy(update={"eval": preset_settings(preset).eval.model_copy(update=own)})
         self.request = Request.check(dataset, options | {"local": True}, {"run.parallel": 1}, base)
-        self.split = SPLIT.get() or "test"  # a search's trials never see the test images
+        self.split = SPLIT.get() or "test"  # Inside a search's trial, the test images must stay unseen.
 
     def plan(self) -> Plan:
         lines = plan(self.request, scoring=f"{self.target}, against the {self.split} split")
@@ -114,7 +114,7 @@ class Evaluate(Job):
         return model
 
     def _signals(self, model: Model, dataset: Dataset) -> Iterator[Tensor]:
-        """The model's samples, on the data set's scale."""
+        """Yield the model's samples, on the data set's scale."""
         settings = self.request.settings
         for signal in draw(model, settings.eval.samples, settings.seed):
             if model.units and dataset.units and model.units != dataset.units:
@@ -123,7 +123,10 @@ class Evaluate(Job):
 
 
 def _refuse_code_that_came_with(model: Path, function: str | None) -> None:
-    """A model's settings may name a function. Only one that stayed where its owner kept it runs unasked."""
+    """Refuse a scoring function that may have been shipped with the model, as it is untrusted code.
+
+    A function runs without being named again only if it is stored by an absolute path outside the model.
+    """
     stored = read_about(model)["settings"].get("eval", {}).values()
     if function and (function not in stored or Path(function).is_relative_to(model.resolve())):
         raise InputError(
@@ -132,7 +135,7 @@ def _refuse_code_that_came_with(model: Path, function: str | None) -> None:
 
 
 class Judge:
-    """Our metrics for a user's own objective. Made once, it travels to the workers with all that it needs.
+    """Computes freqdiff's metrics for a user's own objective. Make it once: it is sent whole to workers.
 
     In a search's trials it scores against the validation split, and in confirmation against the test split.
     """
@@ -148,11 +151,11 @@ class Judge:
 
     @property
     def train_images(self) -> Tensor:
-        """The split that it never scores against: uint8 pictures, or values in their original units."""
+        """Return the training split, never scored against: uint8 pictures, or values in original units."""
         return torch.tensor(self._units.restore(self._train) if self._units else self._train)
 
     def __call__(self, samples: Tensor | np.ndarray) -> dict[str, float]:
-        """Every metric, for samples like `train_images`. Pictures may also be floats on [−1, 1]."""
+        """Return every metric for samples like `train_images`. Pictures may also be floats on [−1, 1]."""
         images = torch.as_tensor(samples).detach()
         if not images.isfinite().all():
             return {"fid": float("nan")}

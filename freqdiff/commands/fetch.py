@@ -1,4 +1,4 @@
-"""Gathering weights and data for a machine without a network."""
+"""The `fetch` command: gathering weights and data for a machine without a network."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A look at the images and at an operator, with no training."""
+"""The `inspect` command: the images' spectrum and an operator's effect on it, with no training."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,18 +25,18 @@ from freqdiff.tuning.space import find_spaces
 @dataclass(frozen=True)
 class Inspection:
     radii: list[float]
-    power: list[float]  # in the ring at each radius; unit white noise has 1
+    power: list[float]  # the power in the ring at each radius; unit white noise has 1
     slope: float | None
     bands: list[Excess]
     operator: Operator
     snr_profile: SnrProfile
-    suggestions: list[Operator]  # one for each family, the nearest to the target first
+    suggestions: list[Operator]  # at most one for each family, the best fit to the spectrum first
     recipe: str
     may_be_shrunk: bool
 
     @property
     def omit(self) -> str | None:
-        """What to pass as `--omit`."""
+        """Return the value to pass as `--omit`, or None if no band has excess power."""
         return ",".join(str(excess.band) for excess in self.bands) or None
 
     def as_json(self) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class Inspect(Job):
     def run(self) -> Inspection:
         protocol, settings = self.check_and_prepare(), self.request.settings
         spectrum, source, data = protocol.spectrum(), self.request.source, settings.data
-        # An omitted band is a hole, whose edges would make the rest look raised.
+        # An omitted band leaves a hole in the spectrum, which would make its neighbours look like excess.
         unfiltered = Spectrum.of(protocol.dataset, settings.band.model_copy(update={"omit": None}))
         bands = excess_bands(unfiltered)
         radii, power = radial_profile(spectrum.power.double().mean(0))

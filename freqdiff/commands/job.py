@@ -1,4 +1,4 @@
-"""What every command that works on images shares: it is planned and checked before any work."""
+"""The base class of the commands that work on images, and the plan that they print before any work."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ Plan = dict[str, str]
 
 class Job(ABC):
     request: Request
-    scores = True  # whether it needs the feature extractor
+    scores = True  # whether the job needs the feature extractor
     trains = True
 
     @abstractmethod
@@ -22,23 +22,24 @@ class Job(ABC):
 
     @abstractmethod
     def prepare(self) -> Any:
-        """Read the images, and make every check that is left. It writes only to the cache."""
+        """Read the images and make the remaining checks, writing only to the cache."""
 
     @abstractmethod
     def run(self) -> Any: ...
 
     def check_at(self, size: Size) -> None:
-        """The checks that need nothing of the images but their size."""
+        """Make the checks that need only the images' size."""
         self.request.check_at(size, self.trains)
 
     def check_and_prepare(self) -> Any:
         self._check_before_download()
         if self.scores:
-            self.request.extractor_weights()  # better to miss them now than after an hour of preparing images
+            # Missing weights should fail now, and not after an hour of preparing images.
+            self.request.extractor_weights()
         return self.prepare()
 
     def dry_run(self) -> list[str]:
-        """Make every check that needs no download, and return those that are left."""
+        """Make every check that needs no download, and return descriptions of the checks that remain."""
         request, left = self.request, []
         if self._check_before_download():
             left.append(
@@ -58,7 +59,7 @@ class Job(ABC):
         return left
 
     def _check_before_download(self) -> bool:
-        """Returns whether the images must be downloaded."""
+        """Make the checks that can precede a download, and return whether the images need one."""
         if self.trains:
             self.request.check_places()
         if pending := bool(self.request.source and not self.request.source.on_disk):
@@ -67,7 +68,7 @@ class Job(ABC):
 
 
 def plan(request: Request, launcher: str = "", ours: bool = True, **work: str) -> Plan:
-    """`ours` says whether freqdiff itself trains and scores."""
+    """Return the plan's text by topic. `ours` says whether freqdiff itself trains and scores."""
     settings, scoring = request.settings, request.settings.eval
     trial = {
         "training": f"preset {request.preset}: {settings.describe_training()}",

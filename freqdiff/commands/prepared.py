@@ -1,4 +1,4 @@
-"""The images of a job, and what is computed from them once."""
+"""What a job computes once before its trials: scorers, reference scores and the task for the workers."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ IMAGES_A_BATCH = 256
 
 class Prepared:
     def __init__(self, protocol: Protocol, weights: Callable[[], Path | None], trains: bool = True) -> None:
-        """`weights` finds the extractor's when they are first needed. A user's function has none."""
+        """`weights` is called on first use. It returns the extractor's file, or None for a user's own."""
         self.dataset, self.settings, self.weights = protocol.dataset, protocol.settings, weights
         self.pictures = self.dataset.units is None
         self._scorers: dict[tuple[str, BandSettings], Scorer] = {}
@@ -46,7 +46,7 @@ class Prepared:
         self.protocol = replace(protocol, files=files)
 
     def cached_work(self, split: str) -> Iterator[Cached]:
-        """What scoring on a split needs in the cache. Each must be there before the next is asked for."""
+        """Yield the cache entries that scoring on a split needs. Fill each before asking for the next."""
         yield from self.reference_work(split, [self.settings.band.on_references])
         if split == "test":
             yield self.scorer(split).yardstick(self._untrained_images)
@@ -62,18 +62,22 @@ class Prepared:
         return self._scorers[split, bands]
 
     def real_score(self, split: str, count: int | None = None) -> dict[str, float]:
-        """What real training images score: the floor that sample counts this small impose."""
+        """Return the scores of real training images, which are the floor at this number of samples."""
         return self.scorer(split).cached_score(self._real_samples(count))
 
     def floors(self, splits: Sequence[str]) -> dict[str, float]:
         return {split: self.real_score(split)[self.protocol.metric] for split in splits}
 
     def untrained_score(self) -> float:
-        """The test score of Gaussian noise with the images' mean and spectrum, which takes no training."""
+        """Return the test score of Gaussian noise with the images' mean and spectrum, without training."""
         return self.scorer("test").cached_score(self._untrained_images)[self.protocol.metric]
 
     def main_eval(self, band: BandSettings) -> EvalSpec:
-        """With no clean images to score against, a refilled band could only be judged by its noise."""
+        """Return how the main score is measured.
+
+        Omitted bands are refilled only if the data was corrupted on purpose. Otherwise there are no clean
+        references, and a refilled band would be scored against the very noise that was omitted.
+        """
         return Postprocess(
             self.pictures, band.omitted, band.refill and bool(band.corrupt)
         ), band.on_references
@@ -115,7 +119,7 @@ class Prepared:
         return self._real("train", count or self.settings.eval.samples, self.settings.band.on_references)
 
     def _real(self, split: str, count: int, bands: BandSettings) -> np.ndarray:
-        """The first real images of a split, after `bands`, as a score sees them."""
+        """Return the first `count` real images of a split, altered by `bands` as they are for scoring."""
         images = np.asarray(getattr(self.dataset, split)[:count])
         if not (bands.corrupt or bands.omit):
             return images
@@ -141,7 +145,7 @@ class Prepared:
 
     @cached_property
     def _train_images(self) -> np.ndarray:
-        """One plain array, which Ray shares between tasks and workers without a copy."""
+        """Return the images as one plain array, which Ray shares between workers without copying."""
         return np.asarray(self.dataset.train)
 
 

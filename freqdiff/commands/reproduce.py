@@ -1,4 +1,4 @@
-"""The job that runs an experiment, through a search's trials, ledger and record."""
+"""The `reproduce` command: one of the paper's experiments, trained and recorded as a search's runs are."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -48,7 +48,8 @@ class Reproduce(Job):
         self.unscaled, self.corruptions = unscaled, corruptions
         self.request = Request.check(dataset or self.experiment.papers_dataset, options)
         if dataset is None and self.request.dataset == "mnist" and self.request.preset == "quick":
-            self.request = Request.check("mnist-5k", options)  # as many as it would use, with no download
+            # The quick preset uses no more images than this subset, which needs no download.
+            self.request = Request.check("mnist-5k", options)
         if self.request.settings.band != BandSettings():
             raise InputError("an experiment sets band.* itself. table2 and figure3 take --corrupt.")
         typed = self.request.settings.confirm.seeds if seeds is None else seeds
@@ -102,7 +103,7 @@ class Reproduce(Job):
         return replace(found, folder=self.out or found.folder)
 
     def _planned(self, arms: Sequence[Arm], ledger: Ledger) -> list[Run]:
-        """A seed at a time, so that all conditions advance together. Seeds already run are never dropped."""
+        """Return the runs seed by seed, so that conditions advance together. Seeds already run are kept."""
         seeds, planned = max([self.seeds, *(run.number + 1 for run in ledger.runs.values())]), []
         for number, arm in product(range(seeds), arms):
             key = digest(arm.group, arm.spec)
@@ -134,7 +135,7 @@ class _PreparedArms(Prepared):
         super().__init__(protocol, weights)
         self.arms = experiment.arms(protocol)
         for arm in self.arms:
-            BandTransform.of(arm.band, protocol.size)  # refuses a band that this size does not have
+            BandTransform.of(arm.band, protocol.size)  # This refuses a band that images of this size lack.
 
     def cached_work(self, split: str) -> Iterator[Cached]:
         evals = [spec for arm in self.arms for spec in (self.main_eval(arm.band), *arm.extra_evals.values())]

@@ -1,4 +1,4 @@
-"""A request, checked whole before any work: data, settings and where it runs."""
+"""A command's data, settings, operators and placement, all checked before any work starts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ def typed_changes(options: Options) -> dict[str, Any]:
 
 
 def flagged_changes(options: Options) -> dict[str, Any]:
-    """`typed_changes`, and over them the settings that have keywords of their own."""
+    """Return `typed_changes`, overridden by the settings that have keywords of their own."""
     given: Mapping[str, Any] = options
     flags = {flag.setting: as_setting(given.get(name)) for name, flag in OPTIONS.items() if flag.setting}
     return typed_changes(options) | {setting: value for setting, value in flags.items() if value is not None}
@@ -65,7 +65,7 @@ class Request:
         base: Settings | None = None,
         operators: Sequence[AnyOperator] = (),
     ) -> Self:
-        """`flags` are settings that have a flag of their own. `base` stands in for the preset."""
+        """Build a request. `flags` are settings from the command's own flags. `base` replaces the preset."""
         if not isinstance(dataset, Location | None):
             raise InputError(
                 f"dataset should be a name or a path, not {type(dataset).__name__}: save arrays as .npy."
@@ -107,16 +107,16 @@ class Request:
 
     @property
     def expected_size(self) -> Size:
-        """Of images that are yet to be downloaded. A set with no name gets at most the default."""
+        """Return the size expected before the download. An unnamed set gets at most the default size."""
         side = self.source.named.side if self.source and self.source.named else DEFAULT_SIDE
         return self.settings.data.size or (side, side)
 
     def check_at(self, size: Size, trains: bool) -> None:
-        """What `prepare` would refuse, as far as that is known before the images are downloaded."""
+        """Raise the errors of `prepare` that can be found before the images are downloaded."""
         settings, named = self.settings, self.source.named if self.source else None
         BandTransform.of(settings.band, size)
         if function := settings.eval.own_function:
-            UserFunction.read(function).function  # noqa: B018 (it runs the file)
+            UserFunction.read(function).function  # noqa: B018 (reading the property runs the user's file)
         read_scheduler(settings)
         if trains:
             check_own_model(settings, named.channels if named else None, size)
@@ -127,7 +127,7 @@ class Request:
                 operator.fixed_at(size).trainable(*size, kept_frequencies(settings.band.omitted, *size))
 
     def check_places(self) -> None:
-        """Where the record, the checkpoints and Ray's files will go."""
+        """Check that the record, the checkpoints and Ray's files can be written."""
         require_writable(self.store.home, "--home")
         self.store.require_intact()
         if not self.placement.address:
@@ -136,7 +136,7 @@ class Request:
             Checkpoints(storage).check_writable()
 
     def ledger_for(self, protocol: AnyProtocol, label: str, **question: Any) -> Ledger:
-        """The same protocol, seed and question find the same folder again, and any change finds another."""
+        """Return the job's ledger. Unless named, its folder follows from the protocol, seed and question."""
         identity = {**protocol.as_json(), "seed": self.settings.seed, **question}
         name = self.name or f"{slug(protocol.subject)}-{label}-{digest(identity)[:8]}"
         return Ledger(self.store.home / "searches" / name, identity).checked()
@@ -145,7 +145,7 @@ class Request:
         return Prepared(self.protocol(), self.extractor_weights, trains)
 
     def extractor_weights(self) -> Path | None:
-        """Downloaded, if need be."""
+        """Return the path of the pretrained extractor's weights, if any, downloading them if needed."""
         return self._extractor_weights
 
     @cached_property
@@ -163,14 +163,14 @@ class Request:
         console.print(f"Images: {counts}; {height}×{width}, {kind}.")
         for note in dataset.notes:
             console.print(note)
-        BandTransform.of(self.settings.band, (height, width))  # refuses a band that this size does not have
+        BandTransform.of(self.settings.band, (height, width))  # This refuses a band that the images lack.
         return Protocol(dataset, self.settings, self.placement.device)
 
 
 def _brought_by(
     operators: Sequence[Operator], settings: Settings, changes: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The recipe and schedule that the operators were found under, where the user has not chosen them."""
+    """Return the recipe and schedule that the operators were found under, unless the user chose them."""
     found = [operator for operator in operators if operator.recipe]
     brought = {}
     for key, flag, values, chosen in (

@@ -1,4 +1,4 @@
-"""Drawing images from a saved model."""
+"""Drawing images from a saved model, and exporting the model as a diffusers pipeline."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,7 +25,7 @@ FIXED_BY_TRAINING = "network.", "own.", "train.", "recipe", "band.corrupt", "ban
 def sample_batches(
     folder: Location, count: int, seed: int, changes: Mapping[str, Any] | None
 ) -> Iterator[Tensor]:
-    """Batches of uint8 pictures, or of values in their original units."""
+    """Return batches of uint8 pictures, or of values in their original units."""
     if count < 1:
         raise InputError(f"the number of samples should be at least 1, not {count}.")
     folder = Path(folder).expanduser()
@@ -42,7 +42,7 @@ def sample_batches(
 def save_samples(
     folder: Location, count: int, seed: int, changes: Mapping[str, Any] | None, out: Path
 ) -> None:
-    """Pictures as PNGs, and values as float TIFFs."""
+    """Write samples to `out`: pictures as PNGs, and values as float TIFFs."""
     require_empty(out)
     batches = sample_batches(folder, count, seed, changes)
     with folder_atomically(out) as draft:
@@ -68,7 +68,7 @@ def save_pipeline(folder: Path, out: Path) -> None:
 
 
 def draw(model: Model, count: int, seed: int) -> Iterator[Tensor]:
-    """Signals, with as many sampler steps as confirmation uses."""
+    """Yield batches of sampled signals, drawn with as many sampler steps as confirmation uses."""
     with progress_bar("Sampling", count) as advance:
         try:
             for batch in model.batches(count, seed, model.settings.eval.confirmation_steps):

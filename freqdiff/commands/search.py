@@ -1,4 +1,4 @@
-"""A search: trials, one candidate, its confirmation, and the registry."""
+"""The `search` command: running the trials, confirming one candidate, and registering the result."""
 
 import inspect
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ class Search(Job):
             raise InputError("a search needs a dataset, or your own training code as objective=.")
         self.request = Request.check(dataset, options, flags)
         if len(self.spaces) > 1 and trials is None and "search.trials" not in typed_changes(options):
-            # One family's budget would leave each too few trials to model.
+            # The default budget suits one family. Shared by several, it gives each too few trials to model.
             doubled = {"search.trials": 2 * self.request.settings.search.trials}
             self.request = replace(self.request, settings=override(self.request.settings, doubled))
 
@@ -63,7 +63,7 @@ class Search(Job):
             study = Study(session.ledger, self.spaces, self.request.settings, prepared.protocol.metric)
             session.train("validation", study.runs(), study.remaining())
             registration, result = Registration(session.recorder, prepared.protocol.name), None
-            while result is None:  # which repeats only if the registry changes during the confirmation
+            while result is None:  # This repeats only if the registry changes during the confirmation.
                 result = registration.enter(self._confirm(session, study, registration))
             session.report(result, self._repeat_files(result, registration.look))
         return result
@@ -166,13 +166,13 @@ class Search(Job):
             if isinstance(space.kind, CustomFamily):
                 files[space.kind.code.path.name] = decode_source(space.kind.code.code)
         files |= repeat_files(self.request.dataset, override(self.request.settings, counts), "search", *flags)
-        if self.objective:  # no command can name it
+        if self.objective:  # A shell command cannot name a Python objective.
             del files["repeat.sh"]
         return files
 
 
 def _fitted(spaces: Sequence[Space], protocol: AnyProtocol) -> list[Space]:
-    """The spaces for these images, or an error if one holds an operator that cannot train on them."""
+    """Return the spaces fitted to the images. Raise if one holds an operator that cannot train on them."""
     power = protocol.images.spectrum().power if protocol.images else None
     spaces = [space.on(protocol.size, power) for space in spaces]
     for space in spaces:
@@ -187,7 +187,7 @@ def _fitted(spaces: Sequence[Space], protocol: AnyProtocol) -> list[Space]:
 
 
 def _settings_for_objective(objective: Objective, options: Options) -> dict[str, Any]:
-    """Refuses a function that cannot be called, and settings that it would silently ignore."""
+    """Return the default settings for a user's objective. Refuse a bad signature or ignored settings."""
     try:
         inspect.signature(objective).bind("operator", "seed")
     except (TypeError, ValueError):
@@ -198,7 +198,7 @@ def _settings_for_objective(objective: Objective, options: Options) -> dict[str,
             raise InputError(
                 f"{key} has no effect on your own objective, which trains and scores as it likes."
             )
-    # Nothing is known of its appetite for GPU memory.
+    # The objective's GPU memory use is unknown, so each trial gets a whole GPU.
     return {
         key: value
         for key, value in {"launcher": "inline", "run.trials_per_gpu": 1}.items()

@@ -1,4 +1,4 @@
-"""A job in progress: its ledger locked, MLflow following it, and Ray ready if it is needed."""
+"""A running job: it locks the ledger, trains runs, shows progress, and writes the report and record."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ class Session:
     @classmethod
     @contextmanager
     def open(cls, request: Request, prepared: Prepared | PreparedObjective, new: Ledger) -> Iterator[Self]:
-        """`new` is the ledger to start, unless its folder holds one to resume."""
+        """Start the ledger `new`, or resume the one that its folder already holds."""
         storage, placement = request.settings.run.storage, request.placement
         with (
             Ledger.open(new.folder, new.identity) as ledger,
@@ -62,17 +62,17 @@ class Session:
     def train(
         self, split: str, runs: Iterator[Run], count: int, keep: Callable[[Report], None] | None = None
     ) -> None:
-        """Train `count` runs. `keep` takes a final model, before its run counts as done."""
+        """Train `count` runs. `keep` is given a final model's report before its run is recorded as done."""
         if not count:
             return
         placement = self.pool.placement
         for work in self.prepared.cached_work(split):
             if not work.load():
-                work.save(self.pool.call(work.compute))  # by a worker, since a cluster's head has no GPU
+                work.save(self.pool.call(work.compute))  # A worker computes it: a cluster's head has no GPU.
         task = self.prepared.task(split, self.checkpoints, placement.threads)
         if isinstance(task, ObjectiveTask):
             runs = (replace(run, seed=run.seed % SEEDS) for run in runs)
-        self.recorder.follow()  # only now, because making a new database would slow the work above
+        self.recorder.follow()  # This starts late, as creating a database would slow the work above.
         label = "Training" if keep else "Confirming" if split == "test" else "Searching"
         console.print(f"{label}: {counted(count, 'run')} to go.")
         with progress_bar(label, count) as advance:
@@ -99,12 +99,12 @@ class Session:
                 raise FreqdiffError(f"confirming {spec} failed, and running this again retries it: {cause}")
 
     def operators(self, more: Mapping[str, Operator] = {}) -> dict[str, Operator]:
-        """Every operator in play by its spec, with the size and recipe that it was tried under."""
+        """Return every operator by its spec, with the size and recipe that it was tried under."""
         found = {WHITE: White(), **self.ledger.operators(), **more}
         return {spec: self.prepared.protocol.recorded(operator) for spec, operator in found.items()}
 
     def result(self, comparisons: list[Comparison], shown: Sequence[str], splits: Sequence[str]) -> Result:
-        """`shown` are the operators whose samples it shows, and `splits` those that were scored on."""
+        """Build the result, with samples of the `shown` operators and the floors of the scored `splits`."""
         return Result(
             name=self.ledger.folder.name,
             protocol=self.prepared.protocol,
@@ -118,7 +118,7 @@ class Session:
         )
 
     def report(self, result: Result, repeat: Mapping[str, str]) -> None:
-        """Write the report, unless this very result has one, and put it on the parent run."""
+        """Write the report unless an intact one of this result exists, and put it on the parent run."""
         summary = summary_of(result)
         if summary.edition != self.ledger.summary.edition or self.ledger.damaged_report_files():
             write_report(result, self.ledger.of_role("confirm"))
@@ -139,7 +139,7 @@ class Session:
         self.recorder.when_caught_up(Mirror.publish)
 
     def _samples(self, spec: str) -> Path | None:
-        """The grid of an operator's first fresh seed if it has one, and never that of its luckiest."""
+        """Return the sample grid of an operator's first run, confirmation first, never picking by score."""
         runs = self.ledger.of_role("confirm") + self.ledger.of_role("trial")
         grids = (
             self.ledger.samples(run, run.step) for run in runs if (run.spec, run.state) == (spec, "complete")
@@ -148,20 +148,20 @@ class Session:
 
 
 class PhaseProgress:
-    """Prints each run's ending, and moves the bar."""
+    """Prints each run's outcome, and advances the progress bar."""
 
     def __init__(self, protocol: AnyProtocol, count: int, advance: Callable[[float], None]) -> None:
         self.metric, self.count, self.advance = protocol.metric, count, advance
         settings = protocol.settings
-        # In passes through the network, a training image costs about three.
+        # A training image costs about three forward passes through the network.
         training, sampling = (
             3 * settings.train.steps * settings.train.batch,
             settings.eval.samples * settings.eval.steps,
         )
-        own = isinstance(protocol, ObjectiveProtocol)  # whose length is unknown
+        own = isinstance(protocol, ObjectiveProtocol)  # A user's objective has an unknown number of steps.
         self.share_a_step = 0 if own else training / (training + sampling) / settings.train.steps
         self.spoke = time.monotonic()
-        self.first: tuple[float, float] | None = None  # (time, done): the pace is measured after start-up
+        self.first: tuple[float, float] | None = None  # (time, done) at the first progress, after start-up
         self.shares: dict[str, float] = {}
         self.done = 0.0
 
@@ -170,7 +170,7 @@ class PhaseProgress:
         share = self.share_a_step * run.step if run.state == "running" else 1.0
         gained = share - self.shares.get(run.name, 0.0)
         self.shares[run.name], self.done = share, self.done + gained
-        if gained:  # or the bar would take start-up for the pace
+        if gained:  # Advancing by zero would count start-up time in the bar's pace.
             self.advance(gained)
         if self.done and not self.first:
             self.first = time.monotonic(), self.done
@@ -182,7 +182,7 @@ class PhaseProgress:
 
     def _say(self, text: str) -> None:
         self.spoke = time.monotonic()
-        # A terminal's bar shows the time itself.
+        # On a terminal, the progress bar already shows the time left.
         if not console.is_terminal and self.first and self.first[1] < self.done < self.count - 1e-6:
             left = (self.spoke - self.first[0]) * (self.count - self.done) / (self.done - self.first[1])
             text += f"  ({timedelta(seconds=round(left))} left)"

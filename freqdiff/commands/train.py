@@ -1,4 +1,4 @@
-"""Training one final model."""
+"""The `train` command: training and saving one final model."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ SCORES = "fid", "kid", "precision", "recall", "spectrum_error"
 
 
 class Train(Job):
-    """One model, with a machine's cores or a GPU to itself. Running it again resumes it."""
+    """Trains one model, which gets a whole GPU or a machine's cores. Running the job again resumes it."""
 
     def __init__(self, dataset: Location, operator: AnyOperator, out: Location, options: Options) -> None:
         self.request = Request.check(dataset, options, {"run.parallel": 1}, operators=[operator])
@@ -48,7 +48,8 @@ class Train(Job):
         elif any(read_about(self.out).get(key) != value for key, value in self.about.items()):
             raise InputError(f"{self.out} already holds a model with other settings: choose another --out.")
         else:
-            Model.load(self.out, protocol.settings, torch.device("cpu"))  # a damaged one is not done
+            # Loading the model checks that it is not damaged.
+            Model.load(self.out, protocol.settings, torch.device("cpu"))
         return prepared
 
     def run(self) -> Evaluation:

@@ -1,6 +1,7 @@
-"""Steps of cluster.yaml that fit AWS to the role that `ray up` makes, so that nobody has to edit IAM.
+"""Set-up steps of cluster.yaml that work within the AWS role from `ray up`, so that nobody edits IAM.
 
-Only the head has that role. It may use EC2 and S3, but not look an image up by name or give workers a role.
+Only the head has that role. It allows EC2 and S3, but not looking up an image by name or giving workers
+a role.
 """
 
 import configparser
@@ -17,11 +18,11 @@ from freqdiff.files import atomically
 BOOTSTRAP = Path("~/ray_bootstrap_config.yaml")
 AWS_CONFIG = Path("~/.aws/config")
 BORROWED = Path("~/.aws/from-head.json")
-SECONDS_TO_REUSE = 240  # EC2 renews a role's keys at least five minutes before they expire
+SECONDS_TO_REUSE = 240  # EC2 renews a role's keys at least five minutes before they expire.
 
 
 def pin_image() -> None:
-    """On the head: workers boot the very image that its name gave the head."""
+    """On the head, replace the image's name with the head's image id, so that workers boot that image."""
     import boto3
 
     config = json.loads(BOOTSTRAP.expanduser().read_bytes())
@@ -43,7 +44,7 @@ def pin_image() -> None:
 
 
 def borrow_role() -> None:
-    """On a worker: unless it has keys of its own, S3 clients ask `keys` for them."""
+    """On a worker, make S3 clients get credentials from `keys`, unless the worker has its own."""
     config = configparser.ConfigParser(interpolation=None)
     config.read(path := AWS_CONFIG.expanduser())
     config.read_dict({"default": {"credential_process": f"{sys.executable} -P -m freqdiff.remote.aws keys"}})
@@ -52,7 +53,7 @@ def borrow_role() -> None:
 
 
 def keys() -> None:
-    """On a worker: print the head's short-lived keys. Ray's token already lets it run anything there."""
+    """On a worker, print the head's short-lived keys. Ray's token already grants full access to the head."""
     path = BORROWED.expanduser()
     if not path.exists() or time.time() - path.stat().st_mtime > SECONDS_TO_REUSE:
         import ray

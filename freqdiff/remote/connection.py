@@ -27,13 +27,13 @@ if TYPE_CHECKING:
 
 Config = dict[str, Any]
 CHECKOUT = Path(__file__).parents[2]
-SSH_SOCKETS = Path("/tmp")  # Ray ignores TMPDIR for these
+SSH_SOCKETS = Path("/tmp")  # Ray keeps its SSH sockets here, whatever TMPDIR says.
 _IDENTITY = "cluster_name", "file_mounts"
 _USUAL_KEYS = {"aws": "ray-autoscaler_", "gcp": "ray-autoscaler_gcp_"}
 
 SSH_FAILED = 255
 SECONDS_FOR_THE_PROVIDER = 60
-# The shell that Ray's own commands get. What it prints as it starts is dropped, and our words stay arguments.
+# Commands run in the same shell as Ray's. Its start-up output is dropped, and it never parses the arguments.
 IN_A_SHELL = ["bash", "--login", "-i", "-c", 'source ~/.bashrc; cd; exec "$@" >&3 2>&4', "bash"]
 QUIET_START = "3>&1 4>&2 >/dev/null 2>&1"
 
@@ -49,10 +49,10 @@ def read_cluster_file(file: Path) -> Config:
 
 @dataclass(frozen=True)
 class Traces:
-    """None of them says that a cluster is up: `ray down` removes none. They say that it is worth asking."""
+    """Files that `ray up` left here. `ray down` leaves them too, so they only show a cluster may be up."""
 
     config: Config
-    launched: dict[Path, Config]  # Ray's cache of the file as each launch saw it, the newest first
+    launched: dict[Path, Config]  # Ray's cached copy of the cluster file from each launch, newest first
 
     @classmethod
     def of(cls, file: Path) -> Self:
@@ -62,33 +62,33 @@ class Traces:
                 # Another user's file must not choose where our commands go.
                 if path.lstat().st_uid == os.getuid():
                     cached = json.loads(path.read_bytes())["config"]
-                    # Either may have been edited since, or the name given as `ray up --cluster-name`.
+                    # One match is enough: the file may have been edited, or `--cluster-name` given.
                     if any(config.get(key) and cached[key] == config[key] for key in _IDENTITY):
                         launched[path] = cached
         return cls(config, launched)
 
     @classmethod
     def nearby(cls) -> Self | None:
-        """Those of cluster.yaml in this folder, or else in the checkout, if a cluster may be up."""
+        """Return the traces of cluster.yaml in this folder or the checkout, if its cluster may be up."""
         for folder in dict.fromkeys([Path.cwd(), CHECKOUT]):
-            with suppress(InputError):  # no such file, or one that is not Ray's
+            with suppress(InputError):  # The file is missing, or is not a Ray cluster file.
                 if (traces := cls.of(folder / "cluster.yaml")).worth_asking():
                     return traces
         return None
 
     def worth_asking(self) -> bool:
-        # Each SSH call of Ray's touches the sockets' folder. Only the keys outlive a restart of this machine.
+        # Ray touches the sockets' folder on each SSH call. Only the keys survive a reboot of this machine.
         newest = max(map(_changed, [self._sockets, *self._keys()]))
         return bool(self.launched) or newest > _changed(self._seen_down)
 
     def candidates(self) -> list[Config]:
-        """Launches under the file's name first, and last the file itself if its launch may have no cache."""
+        """Return the cached launches, same name first, and then the file itself if a cache may be lost."""
         name = self.config["cluster_name"]
         launches = sorted(self.launched.values(), key=lambda launch: launch["cluster_name"] != name)
         return [*launches, self.config] if self._keys() or not launches else launches
 
     def note_down(self) -> None:
-        """Ask no more until `ray up` leaves new traces."""
+        """Record that the cluster is down, so the provider is not asked again until the next `ray up`."""
         for path in self.launched:
             path.unlink(missing_ok=True)
         self._seen_down.parent.mkdir(exist_ok=True)
@@ -104,7 +104,7 @@ class Traces:
 
     @property
     def _seen_down(self) -> Path:
-        """Beside the sockets, so that whatever clears those clears this."""
+        """Return the marker of `note_down`. It lies beside the sockets, so that both are cleared together."""
         return self._sockets.with_suffix(".down")
 
     def _keys(self) -> list[Path]:
@@ -130,11 +130,11 @@ class Head:
     ssh_options: list[str]
 
     def command(self, words: Sequence[str], options: Sequence[str] = ()) -> list[str]:
-        """What runs `words` in the head's home."""
+        """Return the SSH command that runs `words` in the head's home folder."""
         return [*self._ssh, *options, "--", self.login, f"{shlex.join([*IN_A_SHELL, *words])} {QUIET_START}"]
 
     def run(self, *words: str) -> subprocess.CompletedProcess[str]:
-        """Its stderr is ours, and its stdout is returned."""
+        """Run a command on the head, capturing its stdout and letting its stderr through."""
         return subprocess.run(
             self.command(words), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
         )
@@ -171,7 +171,7 @@ class Head:
 
 
 def find_head(file: Path | None = None, local: bool = False) -> Head | None:
-    """The head that a command belongs on, or None if it belongs in this process."""
+    """Return the head that a command should run on, or None if it should run in this process."""
     if file and local:
         raise InputError("--cluster and --local contradict each other: keep one.")
     if local or on_head():
@@ -199,7 +199,7 @@ def _ask_provider(configs: list[Config]) -> Head | None:
             capture_output=True,
             text=True,
             timeout=SECONDS_FOR_THE_PROVIDER,
-            env={"BOTO_MAX_RETRIES": "1"} | os.environ,  # Ray's twelve take minutes without a network
+            env={"BOTO_MAX_RETRIES": "1"} | os.environ,  # Ray's 12 retries take minutes when offline.
         )
     except subprocess.TimeoutExpired:
         raise _unreachable(name, f"its provider gave no answer in {SECONDS_FOR_THE_PROVIDER} s") from None
@@ -220,7 +220,7 @@ def _unreachable(cluster: str, log: str) -> FreqdiffError:
 
 
 def refuse_download_beside_a_cluster(source: "Source | None", local: bool) -> None:
-    """For work that is never forwarded."""
+    """Refuse to download data here while a cluster is up. This is for commands that are never forwarded."""
     if source and source.downloads() and (head := find_head(local=local)):
         raise InputError(
             f"this would download {source.name} here while cluster {head.cluster} is up: "

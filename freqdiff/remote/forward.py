@@ -1,4 +1,4 @@
-"""On the laptop: running a command on the head as if it ran here."""
+"""Forwarding a command from the user's machine to the head, with its input and output files."""
 
 import json
 import os
@@ -22,8 +22,8 @@ from freqdiff.tracking.store import DEFAULT_HOME
 from freqdiff.tracking.ui import HOST, free_port
 from freqdiff.user_code import FUNCTION, names_a_file
 
-Flags = Sequence[tuple[str, str | None]]  # None for a switch
-UNCLAIMED_PORTS = range(20_000, 30_000)  # above those of Ray's workers, below those that the kernel hands out
+Flags = Sequence[tuple[str, str | None]]  # (flag, value) pairs, where a switch has the value None
+UNCLAIMED_PORTS = range(20_000, 30_000)  # above Ray's worker ports, and below the kernel's ephemeral ports
 
 COPIED = {spelling_of(name): flag.copied for name, flag in OPTIONS.items() if flag.copied}
 COPIED |= {"--dataset": "by place", "--space": "by content", "--operator": "by content"}
@@ -32,7 +32,7 @@ FUNCTION_FLAGS = "--family", "--operator", "--set"
 
 @dataclass(frozen=True)
 class Outcome:
-    """A failure has already said why, on stderr."""
+    """The result of a command on the head. A failed one has no text, having printed its error on stderr."""
 
     status: int
     text: str = ""
@@ -40,7 +40,7 @@ class Outcome:
 
 
 def run_job(head: Head, command: str, flags: Flags, out: Path | None) -> Outcome:
-    """Start a job on the head, or attach to it if the same command already did. Its `out` comes back."""
+    """Start a job on the head, or attach if the same command already did. Copy its output to `out`."""
     if out:
         require_empty(out)
     words, local_paths = _send_inputs(head, flags)
@@ -85,7 +85,7 @@ def stop_job(head: Head, job: str | None) -> Outcome:
 
 
 def serve_ui(head: Head, flags: Flags, port: int | None) -> int:
-    """Run the UI on the head's loopback for as long as a tunnel to it lasts. Returns the exit status."""
+    """Serve the UI on the head's loopback for as long as the SSH tunnel lasts. Return the exit status."""
     here, there = free_port(port), random.choice(UNCLAIMED_PORTS)
     words = [*FREQDIFF, "ui", *_words(flags), f"--port={there}", "--relay"]
     command = head.command(words, ["-L", f"{HOST}:{here}:{HOST}:{there}"])
@@ -96,7 +96,7 @@ def serve_ui(head: Head, flags: Flags, port: int | None) -> int:
 
 
 def _send_inputs(head: Head, flags: Flags) -> tuple[list[str], dict[str, Path]]:
-    """The flags as the head needs them, and what each of its paths stands for here."""
+    """Copy local inputs to the head. Return the rewritten flags, and the local path of each copy."""
     moved, local_paths = [], {}
     for flag, value in flags:
         if value is not None and (found := Input.named_by(flag, value)):
@@ -116,7 +116,7 @@ def _outcome(head: Head, done: subprocess.CompletedProcess[str], local_paths: di
         return Outcome(status)
     report = json.loads(done.stdout.splitlines()[-1])
     text = report["text"]
-    for there, here in local_paths.items():  # so that the suggested next commands work on this machine
+    for there, here in local_paths.items():  # The suggested next commands must work on this machine.
         text = text.replace(shlex.quote(there), shlex.quote(str(here)))
     return Outcome(0, text, report["content"])
 
@@ -128,7 +128,7 @@ def _status(head: Head, status: int) -> int:
 
 
 def _with_local_files(head: Head, outcome: Outcome, out: Path | None) -> Outcome:
-    """Bring the report that a result names, and name the copy: a path on the head opens nothing here."""
+    """Copy the result's report from the head, and rewrite the result's paths to point at the copy."""
     if not (named := outcome.content.get("report") or next(iter(outcome.content.get("files", [])), None)):
         return outcome
     there = PurePosixPath(named).parent
@@ -149,11 +149,11 @@ def _bring(head: Head, folder: str, out: Path) -> None:
 class Input:
     source: Path
     folder: str
-    around: tuple[str, str] = ("", "")  # what the flag says before the path, and after it
+    around: tuple[str, str] = ("", "")  # the text of the flag's value before and after the path
 
     @classmethod
     def named_by(cls, flag: str, value: str) -> Self | None:
-        """None for a name, or a path that this machine lacks: those are for the head to find."""
+        """Return the local input that a flag names, or None for a name or path that the head must find."""
         if flag in FUNCTION_FLAGS and names_a_file(value):
             key, _, named = value.partition("=") if flag == "--set" else ("", "", value)
             file = (parts := FUNCTION.match(named)) and cls.named_by("--space", parts["file"])
@@ -174,7 +174,8 @@ class Input:
             if value in FAMILIES:
                 return None
             source = source / OPERATOR_FILE if source.is_dir() else source
-        # Large inputs go by place, so only changes are copied. The rest go by content: an edit is a new job.
+        # Large inputs are keyed by path, so only changes are copied. Others are keyed by content, so that
+        # an edit makes a new job.
         by_place = COPIED[flag] == "by place" or not source.is_file()
         identity = str(source) if by_place else source.read_bytes().hex()
         return cls(source, f"{FOLDER}/inputs/{digest(identity)[:12]}")
@@ -185,6 +186,6 @@ class Input:
 
 
 def code_fingerprint() -> str:
-    """Of what `ray up` ships, to tell when the head's copy is out of date."""
+    """Return a digest of the code that `ray up` ships, to tell when the head's copy is out of date."""
     files = [*CHECKOUT.glob("freqdiff/**/*.py"), *CHECKOUT.glob("search_spaces/*.yaml")]
     return digest({str(path.relative_to(CHECKOUT)): path.read_bytes().hex() for path in files})[:12]

@@ -1,4 +1,4 @@
-"""On the head: commands that outlive the connection that started them."""
+"""Starting, following and stopping jobs on the head, which outlive the SSH connection that began them."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ from freqdiff.terminal import console
 
 FOLDER = "freqdiff-jobs"  # in the head's home
 FREQDIFF = ["python", "-P", "-m", "freqdiff"]
-SUPERVISOR = ["sh", "-c", '"$@"; echo $? >"$0/status"']  # its $0 is the job's folder
+SUPERVISOR = ["sh", "-c", '"$@"; echo $? >"$0/status"']  # The script's $0 is the job's folder.
 OUR_STATUSES = "0", "1", "2", "130"
 
 
@@ -45,7 +45,7 @@ def attach(job: str, command: Sequence[str]) -> int:
 
 
 def running() -> dict[str, psutil.Process]:
-    """The supervisor of each job. The process table is the only record, so none can go stale."""
+    """Return each running job's supervisor. They come from the process table, so none can be stale."""
     found = {}
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -58,7 +58,7 @@ def running() -> dict[str, psutil.Process]:
 
 
 def stop(job: str | None) -> str:
-    """Interrupt a job as Ctrl-C would, and wait for it. With one job running, it need not be named."""
+    """Interrupt a job as Ctrl-C would, and wait for it. `job` may be None if only one is running."""
     jobs = running()
     if not jobs:
         return "No job is running."
@@ -74,7 +74,7 @@ def stop(job: str | None) -> str:
 
 
 def end_with_connection() -> None:
-    """SSH sends no signal when its client goes: it only closes stdin."""
+    """End this process when stdin closes, which is SSH's only sign that its client has gone."""
 
     def watch() -> None:
         os.read(0, 1)

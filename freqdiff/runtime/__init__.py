@@ -1,1 +1,1 @@
-"""Where trials run: this machine, Ray, and the two launchers."""
+"""Running trials on this machine or a Ray cluster, in Tune's actors or under Ray Train."""

@@ -1,4 +1,4 @@
-"""The Ray that trials run on: a private one for a single command, or a cluster that is already up."""
+"""Starting a private Ray for one command, or surveying and joining a cluster, with Ray's logs in a file."""
 
 import io
 import logging
@@ -31,15 +31,16 @@ SECONDS_FOR_OWN_MACHINES_TO_JOIN = 180
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is 127.0.0.1
-    "RAY_AUTH_MODE": "token",  # loopback is shared with every user of the machine
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process a trial, for a warning that never comes here
-    "RAY_enable_metrics_collection": "0",  # nothing reads them
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes the node's address 127.0.0.1.
+    "RAY_AUTH_MODE": "token",  # Every user of the machine can reach loopback.
+    # This watcher costs a process per trial, and a local machine is never preempted.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_enable_metrics_collection": "0",  # Nothing reads Ray's metrics.
     "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
 }
-MOST_SCRATCH_BYTES = 26  # which leaves room for the names that Ray adds
-_TOKEN = secrets.token_hex(32)  # Ray reads it once a process
+MOST_SCRATCH_BYTES = 26  # This leaves room in a socket's path for the names that Ray adds.
+_TOKEN = secrets.token_hex(32)  # Ray reads the token only once in each process.
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def cluster_address() -> str | None:
 
 @contextmanager
 def joined(address: str, log: Path) -> Iterator[None]:
-    """Join as a driver, unless the caller's own program already has."""
+    """Join the cluster as a driver, unless the caller's program has already joined it."""
     import ray
 
     with logging_to(log):
@@ -87,7 +88,7 @@ def joined(address: str, log: Path) -> Iterator[None]:
 
 
 def survey(address: str) -> list[Node]:
-    """Every node that the cluster has or may start. Workers that scale from zero count as if they were up."""
+    """Return every node that the cluster has or may start, including workers that are not up yet."""
     config = head_config() or {"available_node_types": {}}
     types = [
         kind for name, kind in config["available_node_types"].items() if name != config["head_node_type"]
@@ -112,7 +113,7 @@ def live_resources() -> list[dict[str, Any]]:
 
 
 def _wait_for_nodes(count: int) -> None:
-    """A cluster file does not say what one's own machines hold, so they must join before they are counted."""
+    """Wait for `count` nodes to join. A cluster file does not list the resources of users' own machines."""
     deadline = time.monotonic() + SECONDS_FOR_OWN_MACHINES_TO_JOIN
     if len(live_resources()) < count:
         console.print(f"Waiting for the cluster's {count} machines to join.")
@@ -121,7 +122,7 @@ def _wait_for_nodes(count: int) -> None:
 
 
 def _knock(address: str) -> None:
-    """Ray would retry a dead address for many minutes."""
+    """Check that the address is valid and answers. Ray would retry a dead one for many minutes."""
     if "://" in address:
         raise InputError(
             f"RAY_ADDRESS is {address}, but a search must run on a node of the cluster: "
@@ -167,7 +168,7 @@ def scratch_root() -> Path:
 
 @contextmanager
 def _scratch() -> Iterator[str]:
-    """A folder under RAY_TMPDIR, reached through a short link: a socket's path must fit in 107 bytes."""
+    """Yield a folder under RAY_TMPDIR, by a short link if needed: a socket's path must fit in 107 bytes."""
     temporary = partial(tempfile.TemporaryDirectory, prefix="freqdiff-", ignore_cleanup_errors=True)
     scratch_root().mkdir(parents=True, exist_ok=True)
     with temporary(dir=scratch_root()) as folder:
@@ -191,7 +192,7 @@ def _keep_worker_logs(scratch: Path, log: Path) -> None:
 
 @contextmanager
 def keeping_sigterm() -> Iterator[None]:
-    """`ray.init` installs a handler of its own."""
+    """Restore the SIGTERM handler afterwards, because `ray.init` installs its own."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -202,11 +203,11 @@ def keeping_sigterm() -> Iterator[None]:
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
-    """A log that cannot be written, as on a full disk, must not hide the error that says so."""
+    """Send Ray's output to `path`. Write errors are ignored, so that they never hide a full disk's error."""
     handler = logging.FileHandler(path, encoding="utf-8")
-    # Tune misses the result files that we asked it not to write.
+    # Tune warns that its result files are missing, although freqdiff turned them off.
     handler.addFilter(lambda record: not record.name.endswith("experiment_analysis"))
-    printed = io.StringIO()  # Ray prints its nodes' warnings
+    printed = io.StringIO()  # Ray prints its nodes' warnings to stdout.
     try:
         with (
             patched(logging.getLogger("ray"), "handlers", [handler]),

@@ -11,12 +11,12 @@ from freqdiff.settings.sections import RunSettings
 from freqdiff.system import usable_cores, usable_memory
 from freqdiff.terminal import counted
 
-MOST_CPU_TRIALS_A_NODE = 8  # with more at once, most trials are chosen before any result is known
+MOST_CPU_TRIALS_A_NODE = 8  # With more at once, most trials are proposed before any result is known.
 BYTES_A_WORKER = 2 * 2**30
 
 
 def this_machine() -> Node:
-    """What this process may use."""
+    """Return the cores, GPUs and memory that this process may use."""
     import torch
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -25,13 +25,13 @@ def this_machine() -> Node:
 
 @dataclass(frozen=True)
 class Placement:
-    hosts: Sequence[Node]  # the nodes that take trials, with only the cores and GPUs that we may use
+    hosts: Sequence[Node]  # the nodes that take trials, with only the cores and GPUs that trials may use
     settings: RunSettings
-    address: str | None = None  # of the cluster; None for this machine
+    address: str | None = None  # the cluster's address, or None for this machine
 
     @classmethod
     def on(cls, nodes: Sequence[Node], settings: RunSettings, address: str | None = None) -> Self:
-        """Refuses a request that these nodes can never meet."""
+        """Place trials on these nodes, or raise InputError if the nodes can never meet the settings."""
         where = "the cluster" if address else "this machine"
         usable = [
             replace(node, cores=min(node.cores, settings.cores or node.cores)) for node in nodes if node.cores
@@ -63,7 +63,7 @@ class Placement:
 
     @property
     def slots(self) -> int:
-        """Trials at once."""
+        """Return how many trials run at once."""
         return min(self._room // self.settings.workers, self.settings.parallel or self._room)
 
     @property
@@ -73,13 +73,13 @@ class Placement:
 
     @property
     def trials_per_gpu(self) -> int:
-        if self.settings.workers > 1:  # NCCL cannot put two ranks on one GPU
+        if self.settings.workers > 1:  # NCCL cannot put two ranks on one GPU.
             return 1
         return min(self.settings.trials_per_gpu, math.ceil((self.settings.parallel or 1e9) / self.gpus))
 
     @property
     def resources(self) -> dict[str, float]:
-        """What one worker asks Ray for. The GPU share is rounded down, so that the shares fit."""
+        """Return what one worker asks Ray for. The GPU share is rounded down, so that the shares fit."""
         return {"CPU": self.threads} | ({"GPU": 1000 // self.trials_per_gpu / 1000} if self.gpus else {})
 
     def changed(self, **settings: int) -> Self:

@@ -1,4 +1,4 @@
-"""Runs trials through Ray Tune. Ray starts only when there is something to run."""
+"""Runs trials through Ray Tune or in this process, and handles their crashes and working folders."""
 
 import errno
 import os
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from freqdiff.runtime.searcher import RunSearcher
 
 
-ON_HEAD = {HEAD: 0.001}  # what must outlive any worker node
+ON_HEAD = {HEAD: 0.001}  # Actors that must outlive any worker node ask for this resource.
 TUNE_SWITCHES = {
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # or `fit` swallows Ctrl-C and returns as if all were done
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Otherwise `fit` swallows Ctrl-C and returns as if it had finished.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # its snapshots grow with the trials, and we never read them
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # Tune's snapshots grow with the trials, and are never read.
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "RAY_AIR_NEW_OUTPUT": "0",
 }
@@ -50,7 +50,7 @@ LOST_PEER_SIGNS = "closed by peer", "reset by peer", "NCCL"
 
 @dataclass(frozen=True)
 class Crash:
-    """An error in a trial, sorted by what the driver can do about it."""
+    """An error in a trial, classified by what the driver can do about it."""
 
     message: str
     cause: Literal["gpu_memory", "disk", "lost", "other"]
@@ -75,12 +75,12 @@ class Workdir:
     """The folder that a trial runs in, so that relative paths mean what they do in the user's script."""
 
     folder: Path
-    marker: str = ""  # a file in the driver's folder, which a node that shares that folder can see
+    marker: str = ""  # a file that the driver creates, so that a node can tell whether it shares the folder
 
     @contextmanager
     def marked(self) -> Iterator[None]:
-        """On the driver, for as long as its trials run."""
-        with suppress(OSError):  # a read-only folder, in which no trial can write either
+        """Keep the marker file in the driver's folder while the trials run."""
+        with suppress(OSError):  # If the folder is read-only, no trial can write there either.
             (self.folder / self.marker).write_bytes(b"")
         try:
             yield
@@ -90,7 +90,7 @@ class Workdir:
 
     @contextmanager
     def entered(self, send: Callable[[WrittenFile], None]) -> Iterator[None]:
-        """On a worker. A node with a disk of its own may be shut down, so what is written there is sent."""
+        """Enter the folder on a worker. If it is not shared, `send` new files, as the node may shut down."""
         folder = self.folder
         if not folder.is_dir():
             folder = Path(tempfile.gettempdir(), self.marker.lstrip(".") or ".")
@@ -99,14 +99,14 @@ class Workdir:
         if not self.marker or (folder / self.marker).exists():
             yield
             return
-        # In a home, these are caches and environments that other programs write to.
+        # In a home folder, hidden folders hold caches and environments that other programs write to.
         hidden = set(folder.glob(".*/"))
         before = _versions(folder, hidden)
         try:
             yield
         finally:
             for path, _ in _versions(folder, hidden).items() - before.items():
-                with suppress(FileNotFoundError):  # another trial's scratch file
+                with suppress(FileNotFoundError):  # Another trial may have deleted its scratch file.
                     send(WrittenFile(Path(socket.gethostname(), path.relative_to(folder)), path.read_bytes()))
 
 
@@ -117,11 +117,11 @@ class Pool(ExitStack):
         self.scratch, self.workdir = "", Workdir(Path.cwd())
 
     def run(self, task: Any, runs: Iterator[Run], listen: Listen) -> None:
-        """Give each of `runs` to `task.trial` in a worker, and all that it reports to `listen`."""
+        """Call `task.trial` on each of `runs` in a worker, and pass every report to `listen`."""
         self._start()
         import ray
 
-        mailbox = self._mailbox  # whose process starts while Tune is imported
+        mailbox = self._mailbox  # Creating the mailbox first lets its process start while Tune is imported.
         from freqdiff.runtime.searcher import RunSearcher
 
         searcher = RunSearcher(runs, listen, mailbox)
@@ -138,7 +138,7 @@ class Pool(ExitStack):
             self._tune(shared, searcher)
 
     def call(self, function: Callable[[], Any]) -> Any:
-        """On a cluster, by a worker: a head has no GPU."""
+        """Return `function()`. On a cluster a worker computes it, because the head has no GPU."""
         if not self.placement.address:
             return function()
         self._start()
@@ -156,7 +156,7 @@ class Pool(ExitStack):
         from ray.util.queue import Queue
 
         mailbox = Queue(actor_options={"num_cpus": 0, "resources": ON_HEAD})
-        if self.placement.address:  # a user's own Ray outlives us
+        if self.placement.address:  # A cluster outlives this pool, and would keep the actor alive.
             self.callback(mailbox.shutdown, force=True)
         return mailbox
 
@@ -196,7 +196,7 @@ class Pool(ExitStack):
             on_cluster=bool(placement.address),
             workdir=self.workdir,
         )
-        # Under Train the Tune function only waits. A CPU of its own could deadlock it with its workers.
+        # Under Train the Tune function only waits. Reserving a CPU for it could deadlock its workers.
         resources = tune.PlacementGroupFactory([ON_HEAD if self.uses_train else placement.resources])
         trainable = tune.with_resources(partial(tune_trial, launch=launch), resources)
         config = tune.TuneConfig(
@@ -219,13 +219,13 @@ class Pool(ExitStack):
 
 
 def run_here(task: Any, runs: Iterator[Run], listen: Listen) -> None:
-    """`Pool.run` in this process, for one model on one worker, which gains nothing from Ray."""
+    """Do what `Pool.run` does, but in this process. One model on one worker gains nothing from Ray."""
     for run in runs:
         listen(Report(run))
         try:
             for report in task.trial(run):
                 listen(report)
-        except RuntimeError as error:  # torch's
+        except RuntimeError as error:  # torch raises its failures as RuntimeError.
             crash = Crash.of(error)
             raise FreqdiffError(
                 OUT_OF_GPU_MEMORY if crash.cause == "gpu_memory" else crash.message
@@ -238,7 +238,7 @@ def _call_in(workdir: Workdir, function: Callable[[], Any]) -> Any:
 
 
 def _own_cause(error: BaseException) -> BaseException:
-    """Tune wraps what the driver's own code raises inside it."""
+    """Return the FreqdiffError or OSError that Tune has wrapped in `error`, or else `error` itself."""
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, FreqdiffError | OSError):

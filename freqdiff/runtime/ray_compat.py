@@ -1,7 +1,7 @@
-"""All that we import or patch of Ray's internals. `tests/runtime/test_ray_compat.py` fails if Ray moves any.
+"""Every use of Ray's internals. `tests/runtime/test_ray_compat.py` fails if Ray moves any of them.
 
-Run as a program, it reads cluster configurations on stdin and prints the first live head, or null. In a
-process of its own, a provider can be timed out and kept quiet.
+Run as a program, it reads cluster configurations on stdin and prints the first live head, or null. The
+separate process lets the caller time out a cloud provider and hide its output.
 """
 
 import json
@@ -14,21 +14,24 @@ from typing import Any
 
 from freqdiff.system import patched
 
-HEAD = "node:__internal_head__"  # only a head has this resource, and Ray has no public name for it
+HEAD = "node:__internal_head__"  # Only a head has this resource, and Ray has no public name for it.
 
 
 def home_without_cloud_probe(folder: Path) -> dict[str, str]:
-    """Ray asks the cloud metadata addresses where it is, unless its home holds a cluster file."""
+    """Return variables that make `folder` a home with a cluster file, so Ray skips its cloud probe.
+
+    Without that file, Ray queries the cloud metadata addresses to learn where it is running.
+    """
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
 
 
 @contextmanager
 def kept_to_loopback(scratch: Path) -> Iterator[None]:
-    """For a Ray that is started in this block, two things that no option of `ray.init` can do.
+    """Keep a Ray started in this block on 127.0.0.1, in two ways that `ray.init` has no option for.
 
-    Ray reads the switch that binds it to 127.0.0.1 as it is imported, which may have been earlier. And its
-    dashboard process, but no other, needs a home that keeps it from probing the cloud.
+    Ray reads its loopback switch on import, which may already have happened, so the switch is patched. The
+    dashboard process, and no other, is given a home that keeps it from probing the cloud.
     """
     from ray._private import ray_constants, services
 
@@ -47,7 +50,7 @@ def kept_to_loopback(scratch: Path) -> Iterator[None]:
 
 
 def autoscaler_status() -> str:
-    """What `ray status -v` prints. No public call says why a launch failed, under both autoscalers."""
+    """Return what `ray status -v` prints. No public call says why a launch failed under both autoscalers."""
     import ray
     from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
     from ray.autoscaler._private.commands import debug_status
@@ -58,7 +61,7 @@ def autoscaler_status() -> str:
 
 
 def locate_head(config: dict[str, Any]) -> dict[str, Any] | None:
-    """Its login and SSH options. Ray's public `get_head_node_ip` gives neither the key nor the options."""
+    """Return the head's login and SSH options, or None. Ray's public `get_head_node_ip` gives neither."""
     from ray.autoscaler._private.command_runner import SSHOptions
     from ray.autoscaler._private.commands import _bootstrap_config
     from ray.autoscaler._private.providers import _get_node_provider
@@ -68,7 +71,7 @@ def locate_head(config: dict[str, Any]) -> dict[str, Any] | None:
     provider = _get_node_provider(place, name)
     if not (heads := provider.non_terminated_nodes({TAG_RAY_NODE_KIND: NODE_KIND_HEAD})):
         return None
-    # Only now: finding the key that Ray made would, with no cluster, make a key, a role and a security group.
+    # This must follow the check: with no cluster, bootstrapping creates a key, a role and a security group.
     auth = (config if "ssh_private_key" in config["auth"] else _bootstrap_config(config))["auth"]
     internal = place.get("use_internal_ips") and not place.get("use_external_head_ip")
     address = (provider.internal_ip if internal else provider.external_ip)(heads[0])

@@ -1,4 +1,4 @@
-"""The driver's side of a Tune experiment: hand out runs, and see each one to its end."""
+"""The driver's side of a Tune experiment: handing out runs, retrying them, and watching the autoscaler."""
 
 import math
 import pickle
@@ -23,16 +23,17 @@ from freqdiff.terminal import console
 from freqdiff.training.records import Report, Run
 
 ATTEMPTS = 3  # for a run whose worker keeps being killed
-FAILURES_TO_GIVE_UP = 3  # in a row, unless all are guesses: a search steers round a region that fails
+# This many failures in a row end the job, unless all are exploratory: a search can avoid a bad region.
+FAILURES_TO_GIVE_UP = 3
 TICK_SECONDS = 1
 
 SECONDS_BETWEEN_CHECKS = 5
-REFUSALS_TO_GIVE_UP = 10  # Ray's newer autoscaler does not pass on the cloud's reason
+REFUSALS_TO_GIVE_UP = 10  # Refusals are counted because Ray's newer autoscaler omits the cloud's reason.
 QUOTA = re.compile(r"(Vcpu|Instance|Volume)LimitExceeded|CountExceeded|quota", re.IGNORECASE)
 
 
 class RunSearcher(Searcher):
-    """Asks `runs` for the next one only when a slot is free, so that it can use the latest results."""
+    """Asks `runs` for the next run only when a slot is free, so that proposals use the latest results."""
 
     def __init__(self, runs: Iterator[Run], listen: Callable[[Report], None], mailbox: Queue) -> None:
         super().__init__()
@@ -48,7 +49,7 @@ class RunSearcher(Searcher):
         if not self.out_of_gpu_memory:
             run = self.again.popleft() if self.again else next(self.runs, None)
         if run is None:
-            return None if self.active else Searcher.FINISHED  # an active run may yet need another attempt
+            return None if self.active else Searcher.FINISHED  # An active run may yet need a retry.
         self.active[trial_id] = run = replace(run, state="running", error="")
         self.listen(Report(run))
         return {"run": run}
@@ -73,7 +74,7 @@ class RunSearcher(Searcher):
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
         self.collect_progress()
-        if run := self.active.pop(trial_id, None):  # it gave no result, so its process died
+        if run := self.active.pop(trial_id, None):  # The run gave no result, so its process died.
             self._lose(
                 run, "it crashed, was killed or called os._exit; if memory ran out, lower run.parallel"
             )
@@ -101,10 +102,10 @@ class RunSearcher(Searcher):
             raise FreqdiffError(f"{len(failures)} runs in a row failed, the last with {cause}")
 
     def save(self, checkpoint_path: str) -> None:
-        """Tune's snapshots are never restored: the ledger is the record."""
+        """Save nothing, because a job resumes from its ledger and never from Tune's snapshots."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Searcher, ()  # Tune pickles its whole configuration as it starts
+        return Searcher, ()  # Tune pickles its configuration as it starts, so it is given an empty stand-in.
 
 
 class Ticker(tune.Callback):
@@ -112,7 +113,8 @@ class Ticker(tune.Callback):
         self.tick, self.due = tick, 0.0
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        if time.monotonic() >= self.due:  # Tune steps ten times a second, on cores that trials want
+        # Tune steps ten times a second, and ticking that often would take CPU time from the trials.
+        if time.monotonic() >= self.due:
             self.tick()
             self.due = time.monotonic() + TICK_SECONDS
 
@@ -121,7 +123,7 @@ class Ticker(tune.Callback):
 
 
 class AutoscalerWatchdog:
-    """Waits for the autoscaler, but never for a worker that will not come."""
+    """Ends the wait for the autoscaler if the cloud refuses to start a worker, or takes too long."""
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -140,7 +142,7 @@ class AutoscalerWatchdog:
             self.waiting_since = None
         elif self.waiting_since is None:
             self.waiting_since = now
-            # An old refusal may predate a raised quota. A new one has a new time in its line.
+            # Earlier refusals are ignored, as the quota may have been raised. New ones differ by timestamp.
             self.old_failures, self.failures = set(_section(autoscaler_status(), "Recent failures")), []
             console.print("Waiting for the cluster to start a worker. A new machine takes several minutes.")
         else:
@@ -150,7 +152,7 @@ class AutoscalerWatchdog:
         known = self.old_failures.union(self.failures)
         self.failures += [line for line in _section(status, "Recent failures") if line not in known]
         cause = f" ({self.failures[-1]})" if self.failures else ""
-        # A quota often lets one worker through and refuses the rest. That one is enough.
+        # A quota often lets one worker start and refuses the rest. One worker is enough to go on.
         if any(not line.endswith("launching") for line in _section(status, "Pending")):
             self.failures = []
         if any(map(QUOTA.search, self.failures)) or len(self.failures) >= REFUSALS_TO_GIVE_UP:

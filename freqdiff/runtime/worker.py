@@ -25,7 +25,7 @@ from freqdiff.training.records import Report, Run
 
 @dataclass(frozen=True)
 class Launch:
-    """What every trial of one Tune experiment needs. The task is in the object store, once a node."""
+    """What every trial of a Tune experiment needs. Ray's object store keeps one copy of the task a node."""
 
     task: ray.ObjectRef
     mailbox: Queue
@@ -41,16 +41,17 @@ def tune_trial(config: dict[str, Any], launch: Launch) -> None:
     ending = (_under_train if launch.uses_train else _inline)(launch, config["run"])
     tune.report({"ending": ending})
     if isinstance(ending, Crash):
-        raise RuntimeError(ending.message)  # retires the actor: after a CUDA error its process is of no use
+        # Raising retires the actor, whose process is unusable after a CUDA error.
+        raise RuntimeError(ending.message)
 
 
 def _work(launch: Launch, run: Run) -> Report:
-    """Progress goes by mailbox, since `tune.report` would make the trial wait for the driver."""
+    """Run the trial and return its last report. Progress goes by mailbox, since `tune.report` blocks."""
     collect_garbage_rarely()
     keep_freed_memory()
 
     def post(report: Report) -> None:
-        launch.mailbox.put(pickle.dumps(report))  # as bytes, so the mailbox need not import our code
+        launch.mailbox.put(pickle.dumps(report))  # Sending bytes spares the mailbox from importing freqdiff.
 
     with launch.workdir.entered(lambda file: post(Report(run, file=file))):
         for report in ray.get(launch.task).trial(run):
@@ -69,14 +70,14 @@ def _inline(launch: Launch, run: Run) -> Report | Crash:
 
 @cache
 def _one_thread() -> ThreadPoolExecutor:
-    """A reused actor gives each trial a new thread, but torch keeps its CUDA graphs with the first."""
+    """Return the one thread for all trials. Tune gives each a new one, but CUDA graphs stay in the first."""
     return ThreadPoolExecutor(1)
 
 
 def _under_train(launch: Launch, run: Run) -> Report | Crash:
     name, use_gpu = f"{run.name}-{uuid.uuid4().hex[:8]}", "GPU" in launch.resources
     private = LoopbackConfig("nccl" if use_gpu else "gloo", meeting_file=f"{launch.scratch}/{name}.meeting")
-    # Train would retry a failed start for ever. The driver counts attempts, and judges how long to wait.
+    # Train would retry a failed start for ever. The driver counts attempts and limits the wait instead.
     os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(30 * 24 * 3600)
     trainer = TorchTrainer(
         partial(_work, launch, run),
@@ -93,12 +94,12 @@ def _under_train(launch: Launch, run: Run) -> Report | Crash:
     except TrainingFailedError as error:
         traceback.print_exc()
         failures = error.worker_failures.values() if isinstance(error, WorkerGroupError) else []
-        # When one worker raises, the others lose it. Its own error is the cause.
+        # When one worker raises, the others report a lost peer. The raised error is the real cause.
         return min(map(Crash.of, failures or [error]), key=lambda crash: crash.cause == "lost")
 
 
 class _FileRendezvous(Backend):
-    """Ray Train without its own process group, whose store listens on every interface even for one worker."""
+    """Replaces Ray Train's process group, whose store listens on every interface even for one worker."""
 
     share_cuda_visible_devices = True
 
@@ -109,7 +110,7 @@ class _FileRendezvous(Backend):
 
 @dataclass
 class LoopbackConfig(TorchConfig):
-    """One worker needs no group. Several on one machine find each other through a file."""
+    """Makes several workers on one machine meet through a file. A single worker gets no process group."""
 
     meeting_file: str = ""
 

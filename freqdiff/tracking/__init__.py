@@ -1,1 +1,1 @@
-"""The record: the ledger that resuming reads, and its mirror in MLflow."""
+"""The record of a job: the ledger that it resumes from, and the ledger's mirror in MLflow."""

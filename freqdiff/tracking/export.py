@@ -1,4 +1,4 @@
-"""One finished search as a folder of its own: its report, its ledger, and an MLflow store that holds it."""
+"""Exports a finished search to a folder with its report, its ledger and an MLflow store of its own."""
 
 import re
 import shutil
@@ -27,7 +27,7 @@ from freqdiff.tracking.store import Store, point_artifacts_at, quiet_mlflow, unl
 
 
 def export_search(store: Store, name: str | None, out: Path) -> str:
-    """Returns the search's name. The folder appears whole or not at all, and `store` is only read."""
+    """Export a search and return its name. `out` appears whole or not at all, and `store` is only read."""
     ledger = Ledger.read(_finished_search(store.home, name))
     name = ledger.folder.name
     require_empty(out)
@@ -46,12 +46,12 @@ def export_search(store: Store, name: str | None, out: Path) -> str:
             models.add(Backup.read(ledger.folder / BACKUP_FILE).name)
         if (ledger.report / OPERATOR_FILE).exists() and not models:
             raise FreqdiffError(f"{name} is not in the registry: run its command again to enter it.")
-        # Whatever the store has lost, the ledgers supply.
+        # Anything that the source store has lost is rebuilt from the ledgers.
         (mirror := Mirror(copy, Ledger.read(draft / "searches" / name))).finish()
         for model in models:
             restore(mirror, model, store)
             back_up(mirror, model)
-        # Relative, so that a plain `mlflow ui` in the folder works too, wherever the folder goes.
+        # The path is relative, so that a plain `mlflow ui` works in the folder wherever it is moved.
         point_artifacts_at("artifacts", draft / "mlflow.db")
     return name
 
@@ -71,7 +71,7 @@ def _finished_search(home: Path, name: str | None) -> Path:
 
 
 def _copy_files(source: Path, target: Path) -> None:
-    """The copies are writable, even where the home is not."""
+    """Copy all but the checkpoints and the lock. The copies are writable even if `source` is not."""
     for path in source.rglob("*"):
         if path.is_file() and (inner := path.relative_to(source)).parts[0] not in ("checkpoints", ".lock"):
             (target / inner).parent.mkdir(parents=True, exist_ok=True)
@@ -80,14 +80,14 @@ def _copy_files(source: Path, target: Path) -> None:
 
 
 class _Copier:
-    """Through MLflow's own client, so the source may be a server, and users' notes and tags come along."""
+    """Copies through MLflow's client, so the source may be a server and users' notes and tags are kept."""
 
     def __init__(self, source: Any, target: Store) -> None:
         self.source, self.store, self.target = source, target, target.connect()
         self.ids: dict[str, str] = {}
 
     def search(self, ledger: Ledger) -> set[str]:
-        """Returns the names of the registered models that it copied."""
+        """Copy the search's runs and registered models, and return the models' names."""
         found = self.source.get_experiment_by_name(ledger.subject)
         runs = list(runs_of(self.source, found.experiment_id, ledger)) if found else []
         self.experiment = open_experiment(self.target, ledger.subject, self.store)
@@ -116,7 +116,7 @@ class _Copier:
         self.target.set_terminated(new, info.status, info.end_time)
 
     def _model(self, model: Any) -> None:
-        """With every version, and the parent runs of other searches that hold their files."""
+        """Copy a registered model, its versions, and other searches' parent runs that hold their files."""
         self.target.create_registered_model(model.name, model.tags)
         for version in versions_of(self.source, model.name):
             host = host_of(version)

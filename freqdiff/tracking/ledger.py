@@ -1,4 +1,4 @@
-"""The ledger: one search's own files, which are the truth that Optuna and MLflow are rebuilt from."""
+"""The ledger: a job's own files, from which the Optuna study and the MLflow record are rebuilt."""
 
 import uuid
 from collections.abc import Iterator
@@ -23,16 +23,16 @@ LEDGER_FILE = "search.json"
 
 @dataclass
 class Look:
-    """One test on the test split. It spends its part of the error rate before any score of it is known."""
+    """A significance test on the test split. Its share of the error rate is spent before it has scores."""
 
     challengers: list[str]
     seeds: int  # the highest of `stops` that has been begun
-    holder: str | None = None  # the incumbent, or holder of `best`, that the challenger also had to meet
+    holder: str | None = None  # the spec of the incumbent (`best`), if the challenger also had to meet it
     stops: list[int] = field(default_factory=list)  # the seed counts at which it may decide
     number: int = 1  # its place among all the tests of its registered model, or of its comparison
 
     def as_settings(self) -> dict[str, int | None]:
-        """Those under which confirmation runs this look's seeds."""
+        """Return the settings under which confirmation would run this look's seeds."""
         if len(self.stops) == 1:
             return {"confirm.seeds": self.seeds}
         return {"confirm.seeds": None, "confirm.max_seeds": self.stops[-1]}
@@ -57,10 +57,10 @@ class Proposal:
 class Summary:
     """What the parent run shows of a finished job."""
 
-    edition: str = ""  # changes whenever the findings do
+    edition: str = ""  # a digest that changes whenever the result does
     tags: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
-    report_bytes: dict[str, int] = field(default_factory=dict)  # by file
+    report_bytes: dict[str, int] = field(default_factory=dict)  # each report file's size, by its name
 
 
 @dataclass
@@ -68,17 +68,18 @@ class Ledger:
     folder: Path
     identity: dict[str, Any]
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    choices: dict[str, dict[str, str]] = field(default_factory=dict)  # by the number of runs they rest on
+    # These are the specs that the search chose, keyed by how many runs each choice rests on.
+    choices: dict[str, dict[str, str]] = field(default_factory=dict)
     looks: list[Look] = field(default_factory=list)
     runs: dict[str, Run] = field(default_factory=dict)
     proposals: list[Proposal] = field(default_factory=list)
-    measured: dict[str, str] = field(default_factory=dict)  # how each split's scores come about
+    measured: dict[str, str] = field(default_factory=dict)  # how each split's scores are measured
     summary: Summary = field(default_factory=Summary)
 
     @classmethod
     @contextmanager
     def open(cls, folder: Path, identity: dict[str, Any]) -> Iterator[Self]:
-        """Start or resume, as the only driver. The lock goes with the process, however that ends."""
+        """Start or resume a ledger, and lock out other drivers. The lock is freed if the process dies."""
         folder.mkdir(parents=True, exist_ok=True)
         with _lock(folder):
             ledger = cls._found(folder, identity)
@@ -86,7 +87,7 @@ class Ledger:
             yield ledger
 
     def checked(self) -> Self:
-        """Refuse now what `open` would refuse, and start nothing."""
+        """Raise any error that `open` would raise, without starting the job."""
         if self.folder.exists():
             with _lock(self.folder):
                 self._found(self.folder, self.identity)
@@ -111,20 +112,20 @@ class Ledger:
         return {run.spec: run.operator for run in self.runs.values()}
 
     def samples(self, run: Run, step: int) -> Path | None:
-        """Its grid of samples. No score rests on that, so a damaged one is only left out."""
+        """Return the path of a run's sample grid, or None if it is lost or damaged. No score needs it."""
         with suppress(OSError, SyntaxError), Image.open(path := self._samples_file(run, step)) as picture:
             picture.verify()
             return path
         return None
 
     def number_looks(self, tests: dict[str, int]) -> None:
-        """Enter any new looks in `tests`, which numbers all those of a registered model, and follow it."""
+        """Number the looks as in `tests`, a registered model's list of all its looks, adding any new."""
         for index, look in enumerate(self.looks):
             next_free = 1 + max(tests.values(), default=0)
             look.number = tests.setdefault(f"{self.id[:8]}.{index}", max(look.number, next_free))
 
     def put(self, report: Report) -> None:
-        """Starts and ends go to disk. What lies between is in the run's checkpoint."""
+        """Record a report. A run is saved when it starts or ends, and its checkpoint covers the rest."""
         run = report.run
         if report.samples_png:
             with atomically(self._samples_file(run, run.step)) as scratch:
@@ -188,7 +189,7 @@ class Ledger:
 
 
 def size_in(identity: dict[str, Any]) -> Size | None:
-    """Of the images, which a user's own objective may keep to itself."""
+    """Return the images' size, or None if a user's own objective did not declare one."""
     sides = identity["data"].get("shape") or identity.get("size")
     return (sides[-2], sides[-1]) if sides else None
 

@@ -1,4 +1,4 @@
-"""A ledger's runs in MLflow. Every step can be repeated, so any crash is mended by doing it again."""
+"""Mirrors a ledger in MLflow, from a background thread. Every step can be repeated safely after a crash."""
 
 import json
 import re
@@ -49,8 +49,8 @@ RUNS_TABLE = json.dumps(
         ]
     }
 )
-MOST_TAG_CHARACTERS = 8000  # MLflow's limit
-ACTIVE_AND_DELETED = 3  # ViewType.ALL. MLflow is imported only once its telemetry is off
+MOST_TAG_CHARACTERS = 8000  # MLflow's limit on a tag's value
+ACTIVE_AND_DELETED = 3  # ViewType.ALL, which cannot be imported until MLflow's telemetry is off
 TRAINING_CURVES = "loss", "worst_final_snr", "resumed_at_step"
 
 Value = TypeVar("Value")
@@ -60,7 +60,7 @@ PAUSE_SECONDS = 3
 class Mirror:
     def __init__(self, store: Store, ledger: Ledger) -> None:
         self.ledger = ledger
-        with store.lock():  # several first writers crash in the database's migration
+        with store.lock():  # Drivers that create the database at the same time crash in its migration.
             self.client = store.connect()
             self.experiment_id = open_experiment(self.client, ledger.subject, store)
             found = self._find_runs()
@@ -75,7 +75,7 @@ class Mirror:
         for name, run in found.items():
             if name != PARENT and run.data.tags.get(PARENT_TAG) != self.parent_id:
                 self.log(run.info.run_id, tags={PARENT_TAG: self.parent_id})
-        # Asking each run for its files is slow, and they are seldom lost without the parent's.
+        # Listing every run's files is slow, so it is done only if the parent run has lost its own files.
         has_files = bool(self.client.list_artifacts(self.parent_id))
         self.mirrored: dict[str, Run] = {
             name: run
@@ -119,7 +119,7 @@ class Mirror:
         return bool(run) and run.info.lifecycle_stage == "active"
 
     def close(self, status: str) -> None:
-        """Nothing is left RUNNING: a run that was cut short is KILLED until the search resumes."""
+        """Set the parent run's status, and mark unfinished runs KILLED until the job resumes."""
         for name in [name for name, now in self.status.items() if now == "RUNNING" and name != PARENT]:
             self.set_status(name, "KILLED")
         self.set_status(PARENT, status)
@@ -190,13 +190,13 @@ class Mirror:
         params = run.operator.parameters | {"operator": run.spec, "family": run.operator.name}
         tags = {"scored": text} if (text := self.ledger.measured.get(run.split)) else {}
         self.log(run_id, params=params | {"seed": run.seed}, tags=tags)
-        with suppress(InputError):  # an operator with no weights at this size: its run fails and says why
+        with suppress(InputError):  # If there are no weights at this size, the run itself fails and says why.
             plot = weights_png(run.operator, size_in(self.ledger.identity))
             self.log_files(run_id, {"weights.png": plot})
         self.points[run.name] = logged
 
     def _find_runs(self) -> dict[str, Any]:
-        """By their names in the ledger. Those that were deleted in the UI come back."""
+        """Return the MLflow runs by their names in the ledger, and restore any deleted in the UI."""
         found = {run.data.tags[RUN_TAG]: run for run in runs_of(self.client, self.experiment_id, self.ledger)}
         for run in found.values():
             if run.info.lifecycle_stage == "deleted":
@@ -218,14 +218,14 @@ def open_experiment(client: Any, name: str, store: Store) -> str:
         found = client.get_experiment(
             client.create_experiment(name, store.artifacts and store.artifacts.as_uri(), tags)
         )
-    if found.lifecycle_stage == "deleted":  # MLflow keeps the name taken
+    if found.lifecycle_stage == "deleted":  # MLflow does not free a deleted experiment's name.
         client.restore_experiment(found.experiment_id)
     client.set_experiment_tag(found.experiment_id, f"mlflow.sharedViewState.{VIEW}", RUNS_TABLE)
     return found.experiment_id
 
 
 def runs_of(client: Any, experiment_id: str, ledger: Ledger) -> list[Any]:
-    """One for each name. A deleted run counts only where no other has taken its place."""
+    """Return one MLflow run for each name in the ledger, preferring an active run to a deleted one."""
     ours = f"tags.`{SEARCH_TAG}` = '{ledger.id}'"
     runs = list(page := client.search_runs([experiment_id], ours, ACTIVE_AND_DELETED))
     while page.token:
@@ -235,7 +235,7 @@ def runs_of(client: Any, experiment_id: str, ledger: Ledger) -> list[Any]:
 
 
 def rebuild_if_empty(store: Store) -> None:
-    """Give a home whose database was lost all of its finished jobs again, and their registered models."""
+    """If a home's database was lost, rebuild its finished jobs and registered models from the ledgers."""
     finished = [folder for folder in store.searches() if (folder / "report" / PAGE_FILE).exists()]
     if not (finished and store.database and store.folder == store.home):
         return
@@ -250,12 +250,12 @@ def rebuild_if_empty(store: Store) -> None:
 
 
 def _key(name: str) -> str:
-    """Users name files, parameters and scores more freely than MLflow allows."""
+    """Replace the characters that MLflow forbids in a key. Users' own names may contain them."""
     return re.sub(r"[^\w.: -]", "_", name)
 
 
 def _metric_name(run: Run, curve: str) -> str:
-    """Test scores get columns of their own, so that sorting by `fid` never mixes the two splits."""
+    """Return a curve's MLflow name. Test scores get a prefix, so sorting by `fid` never mixes splits."""
     return f"test_{curve}" if run.split == "test" and curve not in TRAINING_CURVES else curve
 
 
@@ -264,7 +264,7 @@ class Recorder:
 
     def __init__(self, store: Store, ledger: Ledger) -> None:
         self.store, self.ledger = store, ledger
-        self.behind = ""  # what to do about it, while the record lags
+        self.behind = ""  # advice for the user while MLflow lags behind the ledger, and otherwise empty
         self._quiet = quiet_mlflow()
         self._mirror: Mirror | None = None
         self._lock = threading.Lock()
@@ -287,7 +287,7 @@ class Recorder:
             self._quiet.__exit__(None, None, None)
 
     def when_caught_up(self, action: Callable[[Mirror], Value]) -> Value | None:
-        """Mirror all that is outstanding, then act. None if the server cannot be reached, or refuses us."""
+        """Update the mirror and return `action(mirror)`, or None if the server is down or denies access."""
 
         with self._lock:
             try:
@@ -297,7 +297,7 @@ class Recorder:
                 self._mirror.catch_up()
                 result = action(self._mirror)
             except BaseException as error:
-                self._mirror = None  # what reached the store is unknown: read it afresh
+                self._mirror = None  # It is unknown what reached the store, so the next call reads it again.
                 if not isinstance(error, store_errors()):
                     raise
                 if not self.store.is_server:
@@ -316,7 +316,7 @@ class Recorder:
         if error is None:
             self.when_caught_up(lambda mirror: mirror.close("FINISHED"))
         elif not self.behind:
-            with suppress(Exception):  # the first error is the one to report
+            with suppress(Exception):  # A failure here must not hide the original error.
                 status = "FAILED" if isinstance(error, Exception) else "KILLED"
                 self.when_caught_up(lambda mirror: mirror.close(status))
         if self.behind and self.store.is_server:
@@ -326,7 +326,7 @@ class Recorder:
         while not self._stopping.is_set():
             try:
                 self.when_caught_up(lambda mirror: None)
-            except Exception as error:  # a busy database passes; a lasting fault is raised at the end
+            except Exception as error:  # The database may only be busy. `_close` raises a lasting fault.
                 self._fall_behind(error)
             self._stopping.wait(PAUSE_SECONDS)
 

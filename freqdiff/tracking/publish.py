@@ -1,4 +1,4 @@
-"""A result in MLflow: the parent run's summary, and the best operators in the registry."""
+"""Publishing a result in MLflow: the parent run's summary, and the best operators in the registry."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ def summary_of_experiment(markdown: str, figures: Sequence[str]) -> Summary:
 
 
 class Registration:
-    """Enters a search's candidate in its protocol's registered model. A server that is away is left out."""
+    """Enters a search's candidate in its protocol's registered model, unless the server is unreachable."""
 
     def __init__(self, recorder: Recorder, name: str) -> None:
         self.recorder, self.store, self.ledger, self.name = recorder, recorder.store, recorder.ledger, name
@@ -65,7 +65,7 @@ class Registration:
         self._when_connected(self._number_looks)
 
     def name_incumbent(self, result: Result) -> dict[str, Operator]:
-        """Note in the look which holder of `best` the winner has yet to meet, and return it by its spec."""
+        """Return the incumbent by its spec if the winner has yet to meet it, and note it in the look."""
 
         def unmet() -> dict[str, Operator]:
             spec, operator = self._described(self._incumbent(result), result)
@@ -78,10 +78,10 @@ class Registration:
         return self._when_connected(unmet) or {}
 
     def enter(self, result: Result) -> Result | None:
-        """Returns `result` with the model's `best`, or None if it must be confirmed again first.
+        """Register the candidate, and return `result` with the model's `best`, or None to confirm again.
 
-        That is so if another search has taken `best` meanwhile, or if the look was judged while the registry
-        was away, at an error rate that has since been spent.
+        Confirmation must be repeated if another search has taken `best` meanwhile, or if the look was judged
+        while the registry was unreachable, at an error rate that another test has since spent.
         """
 
         def settle() -> Result | Literal[False]:
@@ -115,7 +115,7 @@ class Registration:
         return self.recorder.when_caught_up(connected)
 
     def _number_looks(self) -> bool:
-        """Returns whether that changed the look's number, and with it the error rate that it may spend."""
+        """Number the looks from the registry. Return whether this look's number, and error rate, changed."""
         if not self.look:
             return False
         before = self.look.number
@@ -134,7 +134,7 @@ class Registration:
         return bool(version) and "settled" in version.tags
 
     def _move_aliases(self, result: Result, incumbent: Any, incumbent_spec: str) -> Any:
-        """Returns the version that holds `best` afterwards."""
+        """Point `candidate` at the candidate, update `best`, and return the version that holds `best`."""
         client, name, candidate = self.client, self.name, result.candidate_spec
         version = self._existing(candidate, result) or self._create(candidate, result)
         client.set_registered_model_alias(name, CANDIDATE, version.version)
@@ -143,7 +143,7 @@ class Registration:
         if result.verdict == "better" and (met is None or met.verdict == "better"):
             client.set_model_version_tag(name, version.version, DISPLACED_TAG, displaced)
             incumbent = version
-        elif result.verdict == "worse" and holds_best:  # more seeds overturned its win
+        elif result.verdict == "worse" and holds_best:  # More seeds overturned the candidate's earlier win.
             incumbent = client.get_model_version(name, displaced)
         client.set_registered_model_alias(name, BEST, incumbent.version)
         # The model's page shows the incumbent, so that the answer is there without opening a version.
@@ -202,5 +202,5 @@ def _text(result: Result, lines: list[str]) -> str:
 
 
 def _picture(path: str) -> str:
-    """`linked_to` fills in the run."""
+    """Return a Markdown picture of an artifact. `linked_to` fills in the run's id later."""
     return f"![{Path(path).stem}](get-artifact?run_uuid=&path={path})"

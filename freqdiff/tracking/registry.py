@@ -1,4 +1,4 @@
-"""The registry: finding an operator by any of its names, and mending a model from the ledgers' copy."""
+"""The model registry: finding an operator from a spec, file or URI, and backing models up to ledgers."""
 
 import json
 import re
@@ -41,7 +41,7 @@ MODEL_URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<vers
 
 BACKUP_FORMAT, BACKUP_FILE = ("registry", 1), "registry.json"
 ORIGIN_TAG, TESTS_TAG, DISPLACED_TAG = "freqdiff.origin", "freqdiff.tests", "freqdiff.displaced_version"
-HOST_TAG = "freqdiff.files_in_run"  # MLflow cannot change a version's source, even once that run is gone
+HOST_TAG = "freqdiff.files_in_run"  # MLflow cannot change a version's source, so this tag names the new run.
 WHITE_VERSION = "1"
 
 
@@ -69,7 +69,7 @@ def find_operator(given: AnyOperator, store: Store) -> Operator:
 
 
 def operator_of(client: Any, version: Any, store: Store) -> Operator:
-    """A version's, from its artifacts or else from the ledgers."""
+    """Return a version's operator, read from its artifacts or else from the ledgers."""
     with suppress(KeyError, ValueError):
         return _operator_in(download_files(client, version), version.tags)
     if OPERATOR_FILE not in (files := kept_files(version, store, Backup.latest(store, version.name))):
@@ -133,13 +133,13 @@ def _operator_in(files: Mapping[str, bytes], tags: Mapping[str, str]) -> Operato
         unstamped(json.loads(files[OPERATOR_FILE]), OPERATOR_FILE, *OPERATOR_FORMAT)
     )
     protocol = json.loads(tags["protocol"])
-    if "recipe" not in protocol:  # a user's own objective
+    if "recipe" not in protocol:  # The search used the user's own objective, which has no recipe.
         return operator
     return _trained_under(operator, protocol if "method" in protocol else with_scheduler_as_ddpm(protocol))
 
 
 def _trained_under(operator: Operator, settings: Mapping[str, Any]) -> Operator:
-    """Operators that were saved before format 3 do not say this themselves."""
+    """Add the recipe and scheduler from `settings`. Operators saved before format 3 lack them."""
     return replace(operator, recipe=settings["recipe"], scheduler=settings.get("own", {}).get("scheduler"))
 
 
@@ -172,7 +172,7 @@ class Backup:
 
     @classmethod
     def latest(cls, store: Store, name: str) -> Self | None:
-        """The model as the last search left it, with the versions that any search kept."""
+        """Return the newest backup of a model, with the versions from all of its backups, or None."""
         paths = [folder / BACKUP_FILE for folder in store.searches() if (folder / BACKUP_FILE).exists()]
         backups = sorted((b for b in map(cls.read, paths) if b.name == name), key=lambda b: b.time)
         if not backups:
@@ -201,10 +201,10 @@ def back_up(mirror: "Mirror", name: str) -> None:
 
 
 def restore(mirror: "Mirror", name: str, store: Store) -> None:
-    """Mend the model in `mirror` from the ledgers of `store`. Files whose run is gone move to its own."""
+    """Repair a registered model from the ledgers of `store`. Files of a lost run move to the parent run."""
     client, backup = mirror.client, Backup.latest(store, name)
     model = unless_missing(client.get_registered_model, name)
-    # A model that has aliases is the authority on them: users and other homes may have moved them since.
+    # Existing aliases are left alone, because users or other homes may have moved them since the backup.
     if backup and not (model and model.aliases):
         _register_again(mirror, backup, model or client.create_registered_model(name, backup.tags))
     for version in versions_of(client, name):
@@ -220,7 +220,7 @@ def versions_of(client: Any, name: str) -> list[Any]:
 
 
 def host_of(version: Any) -> str:
-    """The run whose artifacts hold its files."""
+    """Return the id of the run whose artifacts hold the version's files."""
     return version.tags.get(HOST_TAG, version.run_id)
 
 
@@ -237,7 +237,7 @@ def download_files(client: Any, version: Any) -> dict[str, bytes]:
 
 
 def kept_files(version: Any, store: Store, backup: Backup | None) -> dict[str, bytes]:
-    """A version's files from a backup. A ledger that has none still has the operator, in its runs."""
+    """Return a version's files from `backup`, or else only its operator, from its search's ledger."""
     tags = version.tags
     for kept in backup.versions if backup else []:
         if kept.tags[ORIGIN_TAG] == tags[ORIGIN_TAG]:
@@ -252,7 +252,7 @@ def kept_files(version: Any, store: Store, backup: Backup | None) -> dict[str, b
 
 
 def create_version(client: Any, name: str, number: int, run_id: str, tags: Any, description: str) -> str:
-    """As version `number` if that is still free, so that `models:/NAME/3` names what it always did."""
+    """Create a version, as `number` if that is still free, so that `models:/NAME/3` keeps its meaning."""
     source = f"runs:/{run_id}/{folder_of(tags[ORIGIN_TAG])}"
     while True:
         version = client.create_model_version(

@@ -1,4 +1,4 @@
-"""Which MLflow store to use, and a quiet connection to it."""
+"""Choosing, checking and connecting to an MLflow store, and repairing its paths after a move."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ DEFAULT_HOME = "freqdiff-runs"
 VIEW = "freqdiff"  # names the saved layout of an experiment's runs table
 NO_OUTSIDE_REQUESTS = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 UNLESS_SET = {
-    # MLflow's own patience with a server that is down is minutes a call. Our record retries by itself.
+    # By default MLflow retries a dead server for minutes on each call. `Recorder` does its own retries.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
     # A pooled connection would outlive a database that is deleted or replaced under a running notebook.
@@ -44,8 +44,8 @@ class Store:
 
     @classmethod
     def of(cls, home: str | Path | None = None, tracking_uri: str | None = None) -> Self:
-        """The URI given, else `MLFLOW_TRACKING_URI`, else SQLite under the home."""
-        # A head keeps one record, whichever folder a shell or a submitted job happens to start in.
+        """Return the store at `tracking_uri`, else at `MLFLOW_TRACKING_URI`, else SQLite in the home."""
+        # On a cluster's head, all shells and submitted jobs share one home, wherever they start.
         folder = Path(home or (f"~/{DEFAULT_HOME}" if on_head() else DEFAULT_HOME)).expanduser().absolute()
         uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         if uri and not uri.startswith("databricks") and ("://" not in uri or uri.startswith("file:")):
@@ -72,7 +72,7 @@ class Store:
 
     @property
     def artifacts(self) -> Path | None:
-        """Where new experiments keep their files. A server decides that for itself."""
+        """Return the folder for new experiments' files, or None for a server, which chooses its own."""
         return None if self.is_server else self.folder / "artifacts"
 
     @property
@@ -80,7 +80,7 @@ class Store:
         return not self.database or (self.database.is_file() and self.database.stat().st_size > 0)
 
     def searches(self) -> list[Path]:
-        """The folders of the ledgers that it may be mended from."""
+        """Return the folders of the ledgers that this store can be repaired from."""
         return sorted({folder for root in (self.home, self.folder) for folder in root.glob("searches/*/")})
 
     def require_existing(self) -> None:
@@ -91,7 +91,7 @@ class Store:
             )
 
     def require_intact(self) -> None:
-        """MLflow would retry a damaged database for a minute, and then not say which file it is."""
+        """Refuse a damaged database. MLflow would retry it for a minute, and then not name the file."""
         if not (self.database and self.exists):
             return
         try:
@@ -101,7 +101,7 @@ class Store:
             if self.database.stat().st_size % page_bytes:
                 raise sqlite3.DatabaseError("it ends in the middle of a page")
         except sqlite3.OperationalError:
-            return  # it is busy or cannot be opened, which is no damage
+            return  # A database that is busy or cannot be opened is not damaged.
         except sqlite3.DatabaseError as error:
             raise FreqdiffError(
                 f"{self.database} is damaged ({error}): move it away, and run this again to rebuild it "
@@ -109,7 +109,7 @@ class Store:
             ) from None
 
     def lock(self) -> BaseFileLock:
-        """For steps that two drivers must not take at once: making the database, and moving an alias."""
+        """Return the lock that keeps two drivers from creating the database or moving an alias at once."""
         return FileLock(self.folder / ".mlflow.lock", is_singleton=True)
 
     def connect(self) -> Any:
@@ -118,7 +118,7 @@ class Store:
             from mlflow import MlflowClient
 
             if self.database and not self.exists:
-                # Its migrations take seconds, and a database that was cut short in them never opens again.
+                # Migrating takes seconds, and a database that is interrupted part-way never opens again.
                 with atomically(self.database) as scratch:
                     MlflowClient(_sqlite_uri(scratch)).search_experiments()
             client = MlflowClient(self.uri, self.uri)
@@ -128,7 +128,7 @@ class Store:
 
     @contextmanager
     def writable(self) -> Iterator["Store"]:
-        """This store, or a copy if it is read-only: a home that was moved needs its paths written again."""
+        """Yield this store, or a copy if it is read-only, since a moved home needs its paths rewritten."""
         if not self.database or (is_writable(self.folder) and os.access(self.database, os.W_OK)):
             yield self
             return
@@ -140,7 +140,7 @@ class Store:
 
     @contextmanager
     def reading(self) -> Iterator[Any]:
-        """A client, for a store that must exist. Its faults become errors of ours."""
+        """Yield a client for a store that must already exist. Store errors are raised as FreqdiffError."""
         self.require_existing()
         with quiet_mlflow(), self.writable() as store:
             try:
@@ -149,16 +149,16 @@ class Store:
                 raise FreqdiffError(refusal(error) or f"cannot read {self}: {cause_of(error)}") from None
 
     def __str__(self) -> str:
-        """Never the URI of a server, which may hold a password."""
+        """Name the store without showing a server's URI, which may hold a password."""
         return str(self.database or "the MLflow store")
 
 
 @contextmanager
 def quiet_mlflow() -> Iterator[None]:
-    """MLflow imported, silent and offline. The caller's variables and loggers are given back afterwards."""
+    """Import MLflow, silenced and with no outside requests. Restore the environment and loggers on exit."""
     unset = {name: value for name, value in UNLESS_SET.items() if name not in os.environ}
     with environment(NO_OUTSIDE_REQUESTS | unset), ExitStack() as undo:
-        import mlflow  # noqa: F401 (it reads its switches, and sets its loggers' levels, as it loads)
+        import mlflow  # noqa: F401 (importing MLflow reads these variables and sets its loggers' levels)
 
         for logger in map(logging.getLogger, ["mlflow", "alembic"]):
             undo.callback(logger.setLevel, logger.level)
@@ -167,7 +167,7 @@ def quiet_mlflow() -> Iterator[None]:
 
 
 def make_default_database() -> None:
-    """The one that a user's own MLflow calls go to. Two trials that make it at once can crash."""
+    """Create the database that a user's own MLflow calls use. Two trials creating it at once can crash."""
     with quiet_mlflow():
         import mlflow
 
@@ -188,7 +188,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def refusal(error: Any) -> str | None:
-    """What to tell users if a server is up, but turned us away."""
+    """Return advice for the user if the server denied access (401 or 403), and otherwise None."""
     if hasattr(error, "get_http_status_code"):
         status = error.get_http_status_code()
     else:
@@ -200,7 +200,7 @@ def refusal(error: Any) -> str | None:
 
 
 def unless_missing(get: Callable[..., Any], *arguments: str) -> Any:
-    """What one of the client's methods returns, or None if the store has no such run or model."""
+    """Return `get(*arguments)`, or None if the store has no such run or model."""
     from mlflow.exceptions import MlflowException
 
     try:
@@ -212,17 +212,17 @@ def unless_missing(get: Callable[..., Any], *arguments: str) -> Any:
 
 
 def linked_to(run_id: str, markdown: str) -> str:
-    """`markdown` with its pictures taken from this run's artifacts."""
+    """Return `markdown` with its picture links pointing at this run's artifacts."""
     return re.sub(r"(?<=get-artifact\?run_uuid=)\w*", run_id, markdown)
 
 
 def _sqlite_uri(path: Path) -> str:
-    # MLflow makes the URI's folder without unquoting it. With its slashes quoted too, it names no folder.
+    # MLflow creates the URI's parent folder without unquoting it. Quoting the slashes too avoids a stray one.
     return "sqlite:///" + (quote(str(path), safe="") if re.search("[?%]", str(path)) else str(path))
 
 
 def point_artifacts_at(root: str, database: Path) -> None:
-    """For the experiments that we made, and no others."""
+    """Rewrite the artifact paths of freqdiff's own experiments, and of their runs, to start at `root`."""
     with closing(sqlite3.connect(database, timeout=30)) as connection, connection:
         moved = connection.execute(
             "SELECT experiment_id, artifact_location FROM experiments "

@@ -1,4 +1,4 @@
-"""The MLflow UI, on loopback."""
+"""Serving the MLflow UI on loopback, and the links that open its pages."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ HOST, USUAL_PORT = "127.0.0.1", 5000
 
 
 def links(store: Store, address: str) -> dict[str, str]:
-    """The newest experiment first. Without `workflowType` the UI opens on its GenAI view."""
+    """Return links by title, newest experiment first. `workflowType` keeps the UI off its GenAI view."""
     with store.reading() as client:
         experiments = client.search_experiments()
     view = "?workflowType=machine_learning"

@@ -1,4 +1,4 @@
-"""A trial: train, score along the way, and carry on from a checkpoint if there is one."""
+"""A trial, which trains and scores one model, with its checkpoints and the task that trials share."""
 
 import gc
 import json
@@ -59,7 +59,7 @@ class Checkpoints:
         files.move(f"{folder}/partial", f"{folder}/{STATE_FILE}")
 
     def delete(self, run: str) -> None:
-        with suppress(OSError):  # a checkpoint that cannot be deleted is no reason to stop a search
+        with suppress(OSError):  # A checkpoint that cannot be deleted is no reason to stop a search.
             files, folder = self._place(run)
             files.delete_dir(folder)
 
@@ -90,7 +90,7 @@ class Evaluator:
     scorer: Scorer
 
     def describe(self, signal: Tensor) -> tuple[Tensor, Tensor]:
-        """Images and their features, on the CPU, from where workers can share them."""
+        """Return the images and their features on the CPU, so that workers can exchange them."""
         images = self.postprocess(signal)
         return images.cpu(), self.scorer.network.features(images, images.device).cpu()
 
@@ -101,9 +101,7 @@ class Task:
 
     images: np.ndarray
     spectrum: Spectrum
-    evaluators: Mapping[
-        str, Evaluator
-    ]  # by the prefix of their curves' names, which is empty for the main one
+    evaluators: Mapping[str, Evaluator]  # by the prefix of their curves' names, "" for the main one
     shown: Postprocess
     settings: Settings
     start: Weights | None
@@ -114,7 +112,7 @@ class Task:
     checkpoints: Checkpoints
 
     def trial(self, run: Run) -> Iterator[Report]:
-        """The first worker's reports. Any others yield only their last."""
+        """Train `run` and yield its reports. Workers other than the main one yield only the last."""
         torch.set_num_threads(self.threads)
         try:
             # Dropout draws from the global generators, and `train` may run in a user's own process.
@@ -122,10 +120,10 @@ class Task:
                 devices=[torch.cuda.current_device()] if self.device == "cuda" else []
             ):
                 yield from Trial(self, run)
-            if self.checkpoints.root is None:  # out of the driver's reach
+            if self.checkpoints.root is None:  # The driver cannot reach this node's temporary folder.
                 self.checkpoints.delete(run.name)
         finally:
-            if torch.cuda.is_initialized():  # a reused actor hands its memory back to the card's other trials
+            if torch.cuda.is_initialized():  # A reused actor must free its memory for the GPU's other trials.
                 gc.collect()
                 torch.cuda.empty_cache()
 
@@ -142,11 +140,11 @@ class Trial:
         )
         self.distributed = self.trainer.distributed
         self.clock = self.saved_at = time.monotonic()
-        # The first worker's checkpoint goes to all, since they may share no disk.
+        # The main worker sends its checkpoint to the others, since they may not share its disk.
         if saved := self.distributed.gather(
             task.checkpoints.read(run.name) if self.distributed.is_main else None
         )[0]:
-            with suppress(SafetensorError):  # a damaged checkpoint costs only the steps that it held
+            with suppress(SafetensorError):  # If the checkpoint is damaged, the trial starts from step 0.
                 self._restore(saved)
 
     def __iter__(self) -> Iterator[Report]:
@@ -203,7 +201,10 @@ class Trial:
         return grid_png(self.task.shown(first), self.task.shown.pictures)
 
     def _sample_own_share(self) -> list[tuple[torch.Tensor, dict[str, tuple[torch.Tensor, ...]]]] | None:
-        """Each batch's first signals and its readings, or None: raising would leave the others waiting."""
+        """Return each batch's first signals and each evaluator's images and features, for this worker.
+
+        Return None if sampling diverges, because raising would leave the other workers waiting.
+        """
         task = self.task
         drawn = self.trainer.ema.batches(
             task.settings.eval.samples, self.run.seed, task.sampler_steps, self.distributed.share
