@@ -284,7 +284,7 @@ def _export_from_head(context: Context, head: "Head", out: Path) -> NoReturn:
     outcome = bring_export(head, as_typed(context, "out", "json"), out.expanduser())
     if not outcome.status:
         text = summary.of_export(outcome.content["name"], out)
-        summary.report(context.params, text, outcome.content | {"out": str(out.absolute())})
+        report(context.params, text, outcome.content | {"out": str(out.absolute())})
     raise Exit(outcome.status)
 
 
@@ -306,7 +306,7 @@ def stop(
 
     if head := _head_for(context):
         _end(context, stop_job(head, job))
-    summary.report(context.params, jobs.stop(job), {})
+    report(context.params, jobs.stop(job), {})
 
 
 @app.command(hidden=True)
@@ -322,5 +322,5 @@ def attach(job: str, fingerprint: str, words: list[str]) -> None:
 
 def _end(context: Context, outcome: "Outcome") -> NoReturn:
     if not outcome.status:
-        summary.report(context.params, outcome.text, outcome.content)
+        report(context.params, outcome.text, outcome.content)
     raise Exit(outcome.status)

@@ -1,5 +1,6 @@
 """The base class of the commands that work on images, and the plan that they print before any work."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -83,7 +84,7 @@ def plan(request: Request, launcher: str = "", ours: bool = True, **work: str) -
         "downloads": "\n".join(map(str, request.downloads(scores=ours))) or "none",
         "record": "the MLflow server in MLFLOW_TRACKING_URI"
         if request.store.is_server
-        else request.store.uri,
+        else re.sub(r"//[^/]*@", "//", request.store.uri),
     }
 
 

@@ -89,8 +89,7 @@ class Reproduce(Job):
                 protocol, runs, {run.name: ledger.samples(run, run.step) for run in runs}
             )
             if runs:
-                seeds = len(runs) // len(prepared.arms)
-                method = f"Mean ± standard error over {seeds} seeds, at {protocol.budget}."
+                method = f"Mean ± standard error over {self.seeds} seeds, at {protocol.budget}."
                 measured = words.measurement(protocol, "test", prepared.real_score("test")["fid"], "fid")
                 found.notes.insert(0, f"{method} {measured}")
             title = f"{found.title}, on {protocol.subject}"
@@ -104,8 +103,8 @@ class Reproduce(Job):
 
     def _planned(self, arms: Sequence[Arm], ledger: Ledger) -> list[Run]:
         """Return the runs seed by seed, so that conditions advance together. Seeds already run are kept."""
-        seeds, planned = max([self.seeds, *(run.number + 1 for run in ledger.runs.values())]), []
-        for number, arm in product(range(seeds), arms):
+        self.seeds, planned = max([self.seeds, *(run.number + 1 for run in ledger.runs.values())]), []
+        for number, arm in product(range(self.seeds), arms):
             key = digest(arm.group, arm.spec)
             seed = derive_seed(digest(ledger.identity), key, number)
             planned.append(

@@ -1,7 +1,6 @@
 """The `train` command: training and saving one final model."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -55,7 +54,7 @@ class Train(Job):
     def run(self) -> Evaluation:
         prepared = self.check_and_prepare()
         if not (self.out / MODEL_FILE).exists():
-            self._train(prepared, self.about)
+            self._train(prepared)
         saved = read_about(self.out)
         protocol = prepared.protocol
         measured = protocol.describe("validation") + protocol.floor_caveat()
@@ -63,12 +62,12 @@ class Train(Job):
             **saved["validation"], real_images=prepared.real_score("validation"), measured=measured
         )
 
-    def _train(self, prepared: Prepared, about: dict[str, Any]) -> None:
+    def _train(self, prepared: Prepared) -> None:
         settings = self.request.settings
 
         def keep(ending: Report) -> None:
             scores = {name: ending.run.final(name) for name in SCORES}
-            stored = about | {
+            stored = self.about | {
                 "validation": scores,
                 "settings": settings.model_dump(exclude={"run": True, "own": {"weights"}}),
             }
@@ -78,7 +77,9 @@ class Train(Job):
         with Session.open(self.request, prepared, self.ledger) as session:
             number = sum(run.settled for run in session.ledger.runs.values())
             seed = derive_seed(settings.seed)
-            run = Run(f"train-{number:03}", "train", "", number, self.operator, seed, alias=about["operator"])
+            run = Run(
+                f"train-{number:03}", "train", "", number, self.operator, seed, alias=self.about["operator"]
+            )
             session.train("validation", iter([run]), 1, keep)
             if (run := session.ledger.runs[run.name]).state != "complete":
                 remedy = " Lower train.lr." if run.state == "diverged" else ""

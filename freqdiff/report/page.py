@@ -37,6 +37,8 @@ def write_report(result: Result, confirmations: Sequence[Run]) -> None:
         parquet.write_table(tables.runs_table(result.trials), folder / "trials.parquet")
         write_operator(result.operator, folder / OPERATOR_FILE)
         write_operator(result.candidate, folder / CANDIDATE_FILE)
+    for stale in "seeds.csv", "table.tex":  # an earlier candidate's
+        (folder / stale).unlink(missing_ok=True)
     if result.duels:
         csv.write_csv(tables.runs_table(confirmations), folder / "seeds.csv")
         (folder / "table.tex").write_text(tables.latex_table(result), encoding="utf-8")

@@ -242,11 +242,13 @@ def rebuild_if_empty(store: Store) -> None:
     with store.lock():
         if any(BESIDE_TAG in found.tags for found in store.connect().search_experiments(ACTIVE_AND_DELETED)):
             return
+        # A damaged ledger must stop this before it starts, since only an empty database is rebuilt.
+        ledgers = list(map(Ledger.read, finished))
         console.print(f"Rebuilding {store.database} from the ledgers.")
-        for folder in finished:
-            (mirror := Mirror(store, Ledger.read(folder))).finish()
-            if (folder / BACKUP_FILE).exists():
-                restore(mirror, Backup.read(folder / BACKUP_FILE).name, store)
+        for ledger in ledgers:
+            (mirror := Mirror(store, ledger)).finish()
+            if (backup := ledger.folder / BACKUP_FILE).exists():
+                restore(mirror, Backup.read(backup).name, store)
 
 
 def _key(name: str) -> str:

@@ -73,3 +73,9 @@ def test_it_says_what_is_left(monkeypatch):
     assert "wikiart downloads" in left("wikiart")
     assert "hf:owner/name downloads" in left("hf:owner/name")
     assert left("mnist-5k") == "whether a trial starts, fits in memory and stays finite"
+
+
+def test_the_plan_shows_no_password(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "postgresql://me:secret@localhost/runs")
+    plan = as_json("search", "--dataset", "mnist-5k", "--family", "power_law", "--dry-run")["plan"]
+    assert plan["record"] == "postgresql://localhost/runs"
