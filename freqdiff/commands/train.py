@@ -1,6 +1,7 @@
 """The `train` command: training and saving one final model."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,7 +42,11 @@ class Train(Job):
         self.operator = protocol.fitted(self.operator)
         question = {"operator": self.operator.text_at(protocol.size)}
         question |= {"table": self.operator.table.fingerprint} if self.operator.table else {}
-        self.about = {"protocol": protocol.as_json(), "seed": protocol.settings.seed, **question}
+        self.about: dict[str, Any] = {
+            "protocol": protocol.as_json(),
+            "seed": protocol.settings.seed,
+            **question,
+        }
         if not (self.out / MODEL_FILE).exists():
             self.ledger = self.request.ledger_for(protocol, "train", **question)
         elif any(read_about(self.out).get(key) != value for key, value in self.about.items()):

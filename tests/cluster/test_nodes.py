@@ -1,14 +1,15 @@
 """Searches on stock Ray nodes: S3, Ray Train across nodes, submitted jobs, and workers that never come."""
 
 import json
-import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.nodes import HEAD, RAY, own_network
 from tests.support import ROOT, TINY
 
+S3 = "http://127.0.0.1:9000"
 SHORT = ["--family", "power_law", "--trials", "2", "--set", "confirm.seeds=0"]
 SAVING = ["--set", "train.steps=300", "--set", "run.checkpoint_seconds=0"]
 OWN_MODULE = """import os, torch
@@ -31,15 +32,16 @@ def nodes(shell):
         yield nodes
 
 
-@pytest.mark.skipif(not shutil.which("rclone"), reason="needs rclone 1.65 or later as the S3 server")
 def test_a_trial_of_two_workers_on_a_lost_node_resumes_from_s3(nodes, shell):
-    bucket = shell.folder / "s3" / "bucket"
-    bucket.mkdir(parents=True)
+    def bucket(*flags):
+        request = nodes.start("curl", "-sf", "--retry", "60", "--retry-connrefused", *flags, f"{S3}/bucket")
+        assert request.wait() == 0
+        return request.out.read_text()
+
     nodes.environment |= {"AWS_ACCESS_KEY_ID": "key", "AWS_SECRET_ACCESS_KEY": "secret"}
-    nodes.environment["AWS_ENDPOINT_URL"] = "http://127.0.0.1:9000"
-    nodes.start(
-        "rclone", "serve", "s3", bucket.parent, "--addr", "127.0.0.1:9000", "--auth-key", "key,secret"
-    )
+    nodes.environment["AWS_ENDPOINT_URL"] = S3
+    nodes.start(Path(sys.executable).with_name("moto_server"), "--port", "9000")
+    bucket("-XPUT")
     nodes.head("--num-cpus=1", "--include-dashboard=false")
     worker = nodes.worker("--num-cpus=1")
 
@@ -48,12 +50,12 @@ def test_a_trial_of_two_workers_on_a_lost_node_resumes_from_s3(nodes, shell):
     assert "cannot write to --storage" in refused.err.read_text()
 
     driver = nodes.search(*SHORT, *SAVING, "--workers", "2", "--storage", "s3://bucket/checkpoints")
-    driver.wait_for(lambda: list(bucket.rglob("trial-000/state.safetensors")))
+    driver.wait_for(lambda: "trial-000/state.safetensors" in bucket())
     worker.end()
     nodes.worker("--num-cpus=1")
     assert [trial["state"] for trial in driver.result()["trials"]] == ["complete"] * 2
     assert 0 < shell.runs()["trial-000"]["curves"]["resumed_at_step"][0][1] < 300
-    assert not list(bucket.rglob("*.safetensors"))
+    assert ".safetensors" not in bucket()
 
 
 def test_a_submitted_job_keeps_its_record_in_the_heads_home(nodes, shell):
