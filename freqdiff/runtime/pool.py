@@ -16,6 +16,7 @@ from textwrap import shorten
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from freqdiff.errors import FreqdiffError
+from freqdiff.runtime.autoscaler import AutoscalerWatchdog
 from freqdiff.runtime.cluster import joined, local_ray
 from freqdiff.runtime.placement import Placement
 from freqdiff.runtime.ray_compat import HEAD
@@ -175,8 +176,6 @@ class Pool(ExitStack):
     def _watchdog(self) -> Callable[[], None]:
         if not self.placement.address:
             return lambda: None
-        from freqdiff.runtime.searcher import AutoscalerWatchdog
-
         return AutoscalerWatchdog(self.placement).check
 
     def _tune(self, task: Any, searcher: "RunSearcher") -> None:

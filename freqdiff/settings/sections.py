@@ -268,6 +268,7 @@ class RunSettings(Section):
     storage: str | None = None
     wait_minutes: float = Field(default=30, gt=0)
     compile: bool = True
+    micro_batches: Count = 1
     evaluations: Count = 2
     checkpoint_seconds: float = Field(default=60, ge=0)
 
