@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from freqdiff import FreqdiffError, InputError
-from freqdiff.runtime import searcher
+from freqdiff.runtime import autoscaler
 from freqdiff.runtime.cluster import Node, cluster_address
 from freqdiff.runtime.placement import Placement
 from freqdiff.settings.sections import RunSettings
@@ -79,13 +79,13 @@ def watchdog_over(monkeypatch):
         return format_info_string(LoadMetricsSummary({}, [], [], [], []), summary, verbose=True)
 
     def watchdog_over(*moments, wait_minutes=30):
-        monkeypatch.setattr(searcher, "SECONDS_BETWEEN_CHECKS", 0)
-        monkeypatch.setattr(searcher, "live_resources", lambda: [{"CPU": 8}])
-        watchdog = searcher.AutoscalerWatchdog(
+        monkeypatch.setattr(autoscaler, "SECONDS_BETWEEN_CHECKS", 0)
+        monkeypatch.setattr(autoscaler, "live_resources", lambda: [{"CPU": 8}])
+        watchdog = autoscaler.AutoscalerWatchdog(
             Placement([Node(4, 1)], RunSettings(wait_minutes=wait_minutes), "auto")
         )
         for moment in moments:
-            monkeypatch.setattr(searcher, "autoscaler_status", lambda moment=moment: status(*moment))
+            monkeypatch.setattr(autoscaler, "autoscaler_status", lambda moment=moment: status(*moment))
             watchdog.check()
         return watchdog
 
