@@ -45,6 +45,7 @@ class _Architecture(NamedTuple):
 _ARCHITECTURES = {
     "inception": _Architecture("freqdiff.metrics.inception:Inception", ("Mixed_7", "fc")),
     "inception-fid": _Architecture("freqdiff.metrics.inception:FidInception", ("fc",)),
+    "inception-fid-768": _Architecture("freqdiff.metrics.inception:FidInception768", ("Mixed_7", "fc")),
     "dinov2": _Architecture("freqdiff.metrics.dinov2:Dinov2", ("embeddings.mask_token",)),
 }
 

@@ -27,10 +27,12 @@ class Inception(nn.Module):
 class FidInception(nn.Module):
     """TensorFlow's 2015 graph, which published FIDs use. Its 2048 features come from pool3."""
 
+    last_block = "Mixed_7c"
+
     def __init__(self, weights: Mapping[str, Tensor], input_px: int) -> None:
         super().__init__()
         self.input_px = input_px
-        self.blocks = _blocks_through("Mixed_7c", weights)
+        self.blocks = _blocks_through(self.last_block, weights)
         # The 2015 graph leaves padding out of its average pools, and its last block uses a max pool.
         for name, block in list(self.blocks.named_children()):
             if hasattr(block, "branch_pool"):
@@ -40,6 +42,12 @@ class FidInception(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         x = _resize_like_tensorflow_1((pixels - 128) / 128, self.input_px)
         return self.blocks(x.contiguous(memory_format=torch.channels_last)).mean(dim=(2, 3))
+
+
+class FidInception768(FidInception):
+    """The same graph as far as Mixed_6e, whose spatial mean torch-fidelity calls the `768` features."""
+
+    last_block = "Mixed_6e"
 
 
 def _blocks_through(last: str, weights: Mapping[str, Tensor]) -> nn.Sequential:

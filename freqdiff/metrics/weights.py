@@ -3,14 +3,17 @@
 import hashlib
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from textwrap import shorten
 from urllib.parse import urlsplit
 
 import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError
 
 from freqdiff.data.sources.download import download
-from freqdiff.data.sources.hub import without_telemetry
+from freqdiff.data.sources.hub import ask_hub
+from freqdiff.data.sources.retry import DownloadFailed, refusal
 from freqdiff.errors import FreqdiffError, InputError, unknown
 from freqdiff.files import atomically, cache_dir
 from freqdiff.terminal import Download, progress_bar
@@ -34,8 +37,11 @@ class HubFile:
         return Path(found) if isinstance(found, str) else None
 
     def download(self, size_bytes: int) -> Path:
-        with without_telemetry():
-            return Path(huggingface_hub.hf_hub_download(self.repository, self.name, revision=self.revision))
+        request = partial(huggingface_hub.hf_hub_download, self.repository, self.name, revision=self.revision)
+        try:
+            return Path(ask_hub(request, str(self)))
+        except HfHubHTTPError as error:
+            raise DownloadFailed(refusal(str(self), error.response.status_code, on_hub=True)) from error
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,20 @@ class PretrainedWeights:
     patch_px: int = 1
 
 
+_FID_INCEPTION = PretrainedWeights(
+    WebFile(
+        "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/"
+        "weights-inception-2015-12-05-6726825d.pth"
+    ),
+    file_name="weights-inception-2015-12-05-6726825d.pth",
+    sha256="6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
+    size_bytes=95_628_359,
+    licence="Apache-2.0",
+    native_px=299,
+    # At other sizes, its FIDs would be mistaken for ones comparable with published FIDs.
+    smallest_px=None,
+)
+
 EXTRACTORS = {
     "inception": PretrainedWeights(
         HubFile("timm/inception_v3.tv_in1k", revision="393d84cc85c467d8fbc0dc81a65c04e87a32572c"),
@@ -84,19 +104,8 @@ EXTRACTORS = {
         native_px=299,
         smallest_px=43,  # This size leaves Mixed_6e one spatial position.
     ),
-    "inception-fid": PretrainedWeights(
-        WebFile(
-            "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/"
-            "weights-inception-2015-12-05-6726825d.pth"
-        ),
-        file_name="weights-inception-2015-12-05-6726825d.pth",
-        sha256="6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
-        size_bytes=95_628_359,
-        licence="Apache-2.0",
-        native_px=299,
-        # At other sizes, its FIDs would be mistaken for ones comparable with published FIDs.
-        smallest_px=None,
-    ),
+    "inception-fid": _FID_INCEPTION,
+    "inception-fid-768": _FID_INCEPTION,
     "dinov2": PretrainedWeights(
         HubFile("facebook/dinov2-small", revision="ed25f3a31f01632728cabb09d1542f84ab7b0056"),
         file_name="dinov2-small.safetensors",
@@ -182,8 +191,9 @@ def _download(extractor: str) -> Path:
             path.resolve().unlink()  # Otherwise the next run would find the bad file in the cache.
             raise ValueError("what arrived has the wrong SHA-256")
     except Exception as error:  # Errors from requests, the hub's client and Xet share no narrower base.
+        cause = error if isinstance(error, DownloadFailed) else shorten(str(error), 90)
         raise FreqdiffError(
-            f"cannot download the {extractor} weights from {known.source} ({shorten(str(error), 90)}). "
+            f"cannot download the {extractor} weights from {known.source} ({cause}). "
             f"Run `freqdiff fetch --to DIR --set eval.extractor={extractor}` on a machine with a network, "
             "copy DIR here and pass `--data-dir DIR`."
         ) from error

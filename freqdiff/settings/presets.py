@@ -30,7 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "standard": {},
     "paper": {
         "train": {"steps": 100_000, "lr": 2e-4, "warmup": 0.01, "ema": 0.9999},
-        "eval": {"sampler": "ddim", "steps": 250},
+        "eval": {"extractor": "inception-fid-768", "sampler": "ddim", "steps": 250},
         "search": {"trials": 27},
         "run": {"evaluations": 4},
     },

@@ -99,6 +99,7 @@ class Host(ThreadingHTTPServer):
         self.budget = None  # bytes of files to send before every connection drops
         self.per_connection = None
         self.honours_range = True
+        self.script = []  # a status and headers for each coming request, or None to serve it
 
     def publish(self, repository, files, card=None):
         siblings = [{"rfilename": name, "size": 1} for name in (".gitattributes", "README.md")]
@@ -118,7 +119,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         host, path = self.server, unquote(urlsplit(self.path).path)
         host.requests.append((path, dict(self.headers)))
-        if path in host.listings:
+        if host.script and (refusal := host.script.pop(0)):
+            self.answer(refusal[0], b"", refusal[1])
+        elif path in host.listings:
             self.answer(200, host.listings[path])
         elif f"/resolve/{REVISION}/" in path:
             location = self.path.replace("/datasets/", "/cdn/", 1).replace(f"/resolve/{REVISION}", "")

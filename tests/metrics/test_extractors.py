@@ -32,11 +32,12 @@ def test_inception_is_timms_network_up_to_mixed_6e(inception_weights, random_ima
     assert max(network.weights).startswith("Mixed_6e")
 
 
-def test_inception_fid_is_torch_fidelitys_network(tmp_path, monkeypatch, random_images):
+@pytest.mark.parametrize(("extractor", "layer"), [("inception-fid", "2048"), ("inception-fid-768", "768")])
+def test_inception_fid_is_torch_fidelitys_network(extractor, layer, tmp_path, monkeypatch, random_images):
     with monkeypatch.context() as patch:  # the published weights cannot be had offline: draw some
         patch.setattr(torch, "load", lambda *args, **kwargs: None)
         patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda self, state: None)
-        stock = FeatureExtractorInceptionV3("stock", ["2048"], feature_extractor_weights_path="none")
+        stock = FeatureExtractorInceptionV3("stock", [layer], feature_extractor_weights_path="none")
     generator = torch.Generator().manual_seed(0)
     for name, value in stock.state_dict().items():
         if name.endswith("conv.weight"):
@@ -45,14 +46,20 @@ def test_inception_fid_is_torch_fidelitys_network(tmp_path, monkeypatch, random_
             value.add_(torch.rand(value.shape, generator=generator) - 0.5, alpha=0.2)
     path = tmp_path / "drawn.pth"
     torch.save(stock.state_dict(), path)
-    drawn = replace(EXTRACTORS["inception-fid"], sha256=hashlib.sha256(path.read_bytes()).hexdigest())
-    monkeypatch.setitem(EXTRACTORS, "inception-fid", drawn)
+    drawn = replace(EXTRACTORS[extractor], sha256=hashlib.sha256(path.read_bytes()).hexdigest())
+    monkeypatch.setitem(EXTRACTORS, extractor, drawn)
     monkeypatch.setattr(extractors, "_built", {})
 
     images = random_images(2, 3, 32, 320)  # one side grows and the other shrinks
-    ours = FeatureNetwork.read("inception-fid", 299, path).features(images, CPU)
+    ours = FeatureNetwork.read(extractor, 299, path).features(images, CPU)
     torch.testing.assert_close(ours, stock(torch.tensor(images))[0], rtol=1e-4, atol=1e-4)
     assert (ours[0] - ours[1]).abs().max() > 1e-2
+
+
+def test_features_are_cached_under_the_keys_of_earlier_releases_and_the_768_block_has_its_own():
+    sha256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
+    for name in "inception-fid", "inception-fid-768":
+        assert FeatureNetwork(name, 299, {}).key == f"{name} {sha256} 299"
 
 
 def test_a_pickle_that_is_not_the_published_one_is_never_opened(tmp_path, monkeypatch):

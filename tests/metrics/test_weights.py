@@ -5,9 +5,12 @@ import sys
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import constants
 
+from freqdiff.data.sources import retry
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.metrics.weights import (
     EXTRACTORS,
@@ -27,18 +30,31 @@ class Host(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.server.requests.append((self.path, self.headers["User-Agent"]))
+        if self.server.script and (refusal := self.server.script.pop(0)):
+            return self.refuse(*refusal)
         self.send_response(self.server.status)
         self.send_header("Content-Length", str(len(PUBLISHED)))
         self.send_header("ETag", SHA256)
         self.send_header("X-Repo-Commit", EXTRACTORS["inception"].source.revision)
         self.end_headers()
+        return self.server.body
 
     def do_GET(self):
-        self.do_HEAD()
-        self.wfile.write(self.server.body)
+        self.wfile.write(self.do_HEAD())
+
+    def refuse(self, status, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": "0"}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        return b""
 
     def log_message(self, *args):
         pass
+
+
+def served_by(server, extractor):
+    return replace(EXTRACTORS[extractor], source=WebFile(f"{server.url}/w.pth"), sha256=SHA256)
 
 
 @pytest.fixture
@@ -46,12 +62,61 @@ def host(monkeypatch):
     """A server on loopback from which `inception-fid` now comes."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Host) as server:
         server.requests, server.status, server.body = [], 200, PUBLISHED
+        server.script = []  # a status and headers for each coming request, or None to serve it
         server.url = f"http://127.0.0.1:{server.server_port}"
-        served = replace(EXTRACTORS["inception-fid"], source=WebFile(f"{server.url}/w.pth"), sha256=SHA256)
-        monkeypatch.setitem(EXTRACTORS, "inception-fid", served)
+        monkeypatch.setitem(EXTRACTORS, "inception-fid", served_by(server, "inception-fid"))
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def hub(host, tmp_path, monkeypatch):
+    """The same server as the hub, from which `inception` comes."""
+    monkeypatch.setitem(EXTRACTORS, "inception", replace(EXTRACTORS["inception"], sha256=SHA256))
+    template = host.url + "/{repo_id}/resolve/{revision}/{filename}"
+    for name, value in {
+        "ENDPOINT": host.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_TOKEN_PATH": str(tmp_path / "no token"),
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    return host
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    waits = []
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=waits.append))
+    return waits
+
+
+@pytest.mark.parametrize("extractor", ["inception", "inception-fid"])
+def test_weights_come_from_a_busy_server_in_the_end(hub, waits, extractor):
+    hub.script = [(429, {"Retry-After": "3"}), (503, {})]
+    if extractor == "inception":  # The hub's client asks for the size first, and then for the content.
+        hub.script += [None, (502, {})]
+    assert find_weights(extractor, None).read_bytes() == PUBLISHED
+    assert (waits, hub.script) == ([3, 2, 4] if extractor == "inception" else [3, 2], [])
+
+
+@pytest.mark.parametrize("status", [401, 429])
+@pytest.mark.parametrize(("extractor", "is_on_hub"), [("inception", True), ("inception-fid", False)])
+def test_only_weights_from_the_hub_name_its_token(hub, waits, status, extractor, is_on_hub):
+    hub.status = status
+    with pytest.raises(FreqdiffError, match=f"^cannot download.*answered {status}") as raised:
+        find_weights(extractor, None)
+    assert ("HF_TOKEN" in str(raised.value)) == is_on_hub
+
+
+def test_one_download_serves_both_blocks_of_the_fid_network(host, tmp_path, monkeypatch):
+    monkeypatch.setitem(EXTRACTORS, "inception-fid-768", served_by(host, "inception-fid-768"))
+    assert fetch_weights("inception-fid", tmp_path) == fetch_weights("inception-fid-768", tmp_path)
+    assert pending_downloads("inception-fid-768", None) == []
+    assert len(host.requests) == 1
 
 
 def test_weights_are_announced_then_downloaded_once(host):
@@ -125,6 +190,7 @@ def test_hub_weights_are_copied_whole_and_have_the_announced_size(name, tmp_path
         ("inception", None, 299),
         ("inception", 75, 75),
         ("inception-fid", 75, 299),
+        ("inception-fid-768", 75, 299),
         ("dinov2", None, 224),
         ("dinov2", 75, 70),
         ("dinov2", 80, 84),

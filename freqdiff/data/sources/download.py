@@ -8,7 +8,7 @@ from pathlib import Path
 import requests
 from filelock import FileLock
 
-from freqdiff.errors import FreqdiffError
+from freqdiff.data.sources.retry import DownloadFailed, raise_if_busy, refusal, with_retries
 
 TIMEOUT_S = 30
 
@@ -16,7 +16,12 @@ _CHUNK_BYTES = 2**16
 
 
 def download(
-    url: str, to: Path, checksum: str, headers: Mapping[str, str], advance: Callable[[float], None]
+    url: str,
+    to: Path,
+    checksum: str,
+    headers: Mapping[str, str],
+    advance: Callable[[float], None],
+    on_hub: bool = False,
 ) -> None:
     """Fetch `url`, carrying on from any earlier attempt. `checksum` is `algorithm:hex`, or empty."""
     to.parent.mkdir(parents=True, exist_ok=True)
@@ -28,12 +33,12 @@ def download(
         advance(furthest := partial.stat().st_size)
         while True:
             try:
-                _append_rest(url, partial, headers, advance)
+                with_retries(lambda: _append_rest(url, partial, headers, advance), url, on_hub)
                 break
             except requests.RequestException as error:
                 # A failed download is retried for as long as each attempt gets further.
                 if partial.stat().st_size <= furthest:
-                    raise DownloadFailed(_cause(url, error)) from None
+                    raise DownloadFailed(_cause(url, error, on_hub)) from None
                 furthest = partial.stat().st_size
         if checksum and _checksum(partial, checksum.partition(":")[0]) != checksum:
             partial.unlink()
@@ -49,6 +54,7 @@ def _append_rest(
     with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_S) as response:
         if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return  # The previous attempt had already received the last byte.
+        raise_if_busy(response)
         response.raise_for_status()
         resumed = response.status_code == HTTPStatus.PARTIAL_CONTENT
         if not resumed:
@@ -64,13 +70,7 @@ def _checksum(path: Path, algorithm: str) -> str:
     return f"{algorithm}:{digest.hexdigest()}"
 
 
-def _cause(url: str, error: requests.RequestException) -> str:
+def _cause(url: str, error: requests.RequestException, on_hub: bool) -> str:
     if error.response is None:
         return f"no connection to {url}"
-    if error.response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        return f"{url} denies access; for a gated set, accept its terms and set HF_TOKEN"
-    return f"{url} answered {error.response.status_code} {error.response.reason}"
-
-
-class DownloadFailed(FreqdiffError):
-    """A failed download. The message gives only the cause, and the caller adds the remedy."""
+    return refusal(url, error.response.status_code, on_hub)

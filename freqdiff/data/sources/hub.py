@@ -4,15 +4,16 @@ import math
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from freqdiff.data.readers.base import File, kind_of
 from freqdiff.data.sources.catalog import NamedSet
-from freqdiff.data.sources.download import TIMEOUT_S, DownloadFailed, download
+from freqdiff.data.sources.download import TIMEOUT_S, download
+from freqdiff.data.sources.retry import DownloadFailed, raise_if_busy, refusal, with_retries
 from freqdiff.data.splits import TRAIN, check_one_set, quotas, split_named
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import atomically, cache_dir, read_stamped, stamp, write_json
@@ -23,6 +24,8 @@ LISTING_FILE = "freqdiff-listing.json"
 
 # Rows are stored in blocks, such as by artist, so a single shard is not a fair sample.
 _FEWEST_TRAINING_SHARDS = 4
+
+T = TypeVar("T")
 
 
 class RemoteFile(NamedTuple):
@@ -172,7 +175,7 @@ class Remote:
         with progress_bar(f"Downloading {self.dataset}", announced.size_bytes) as advance:
             for file in files:
                 url, headers = self._request_for(file, listing)
-                download(url, folder / file.name, file.checksum, headers, advance)
+                download(url, folder / file.name, file.checksum, headers, advance, on_hub=bool(self.hub))
 
     def _request_for(self, file: RemoteFile, listing: Listing) -> tuple[str, dict[str, str]]:
         if self.named and self.named.url:
@@ -217,7 +220,19 @@ def without_telemetry() -> Iterator[None]:
         yield
 
 
-@without_telemetry()
+def ask_hub(request: Callable[[], T], url: str) -> T:
+    """Make a call of huggingface_hub without telemetry, and with our retries in place of its own."""
+    from huggingface_hub import get_session
+
+    def attempt() -> T:
+        client = get_session()
+        hooks = client.event_hooks | {"response": [*client.event_hooks["response"], raise_if_busy]}
+        with without_telemetry(), patched(client, "event_hooks", hooks):
+            return request()
+
+    return with_retries(attempt, url, on_hub=True)
+
+
 def list_repository(address: str) -> Listing:
     """List the image files under `owner/name[/folder]`, pinned to the current revision."""
     repository, folder = _address_parts(address)
@@ -253,16 +268,21 @@ def _info(repository: str) -> Any:
     from huggingface_hub import HfApi
     from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
+    url = _endpoint()
     try:
-        return HfApi(_endpoint()).dataset_info(repository, files_metadata=True, timeout=TIMEOUT_S)
+        return ask_hub(
+            lambda: HfApi(url).dataset_info(repository, files_metadata=True, timeout=TIMEOUT_S), url
+        )
+    except DownloadFailed:
+        raise
     except RepositoryNotFoundError:
         raise InputError(
             f"the hub has no data set {repository}: check the name, or set HF_TOKEN if it is private."
         ) from None
     except HfHubHTTPError as error:
-        raise DownloadFailed(f"{_endpoint()} answered {error.response.status_code}") from None
+        raise DownloadFailed(refusal(url, error.response.status_code, on_hub=True)) from None
     except Exception as error:  # huggingface_hub lets through the errors of whichever HTTP client it uses.
-        raise DownloadFailed(f"no answer from {_endpoint()}: {type(error).__name__}") from None
+        raise DownloadFailed(f"no answer from {url}: {type(error).__name__}") from None
 
 
 def _endpoint() -> str:

@@ -5,11 +5,15 @@ import io
 import shutil
 import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
+from urllib3.util import retry as urllib3_retry
 
 from freqdiff.data.settings import DataSettings
+from freqdiff.data.sources import retry
 from freqdiff.data.sources.catalog import NAMED_SETS
 from freqdiff.data.sources.resolve import find_source
 from freqdiff.errors import FreqdiffError, InputError
@@ -80,6 +84,15 @@ def go_offline(host, private_cache):
         shutil.rmtree(private_cache)
 
     return go_offline
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that a download waits. No time passes, and it is always the first second of 1970."""
+    waits = []
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=waits.append))
+    monkeypatch.setattr(urllib3_retry, "time", SimpleNamespace(time=lambda: 0))
+    return waits
 
 
 def source(name, data_dir=None, **settings):
@@ -223,6 +236,82 @@ def test_a_connection_that_keeps_dropping_still_finishes(host, quickdraw, prepar
     host.per_connection = 2**18
     assert len(prepared("quickdraw").train) == 36
     assert len(ranges(host)) == 1 + len(quickdraw) // 2**18
+
+
+@pytest.mark.parametrize("served_first", [0, 1, 2], ids=["listing", "redirect", "shard"])
+def test_a_busy_hub_is_waited_for(host, publish, prepared, waits, capsys, served_first):
+    publish("mnist")
+    host.script = [None] * served_first + [(status, {}) for status in (429, 500, 502, 503)]
+    assert len(prepared("mnist").test) == 45
+    assert waits == [1, 2, 4, 8]
+    assert "answered 503 Service Unavailable. Waiting 8 s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "40"}, 40),
+        ({"retry-after": "Thu, 01 Jan 1970 00:01:30 GMT"}, 90),
+        ({"RateLimit": '"api";r=0;t=55'}, 55),
+        ({"RateLimit": '"api";r=9;t=55'}, 1),
+        ({"Retry-After": "0"}, 1),
+        ({"Retry-After": "soon"}, 1),
+    ],
+)
+def test_the_wait_is_as_long_as_the_server_asks(host, publish, waits, headers, seconds):
+    publish("mnist")
+    host.script = [(429, headers), None, (429, headers)]
+    source("mnist").files()
+    assert waits == [seconds, seconds]
+
+
+@pytest.mark.parametrize(
+    ("script", "waited", "cause"),
+    [
+        ([(503, {})] * 8, [1, 2, 4, 8, 16, 32, 64], "after 7 retries.*503"),
+        ([(429, {"Retry-After": "3600"})], [], "wait at least 60 min"),
+        ([(429, {"Retry-After": "250"})] * 3, [250, 250], "wait at least 5 min"),
+        ([(404, {})], [], "404 Not Found"),
+    ],
+)
+def test_giving_up_keeps_what_was_downloaded(host, quickdraw, waits, script, waited, cause):
+    host.per_connection, host.script = 2**20, [None, *script]
+    with pytest.raises(FreqdiffError, match=f"{cause}.*Run again to resume"):
+        source("quickdraw").files()
+    host.requests.clear()
+    source("quickdraw").files()
+    assert (waits, ranges(host)) == (waited, [f"bytes={2**20}-"])
+
+
+def test_a_download_that_gets_further_earns_new_retries(host, quickdraw, waits):
+    host.per_connection, host.script = 2**20, ([(503, {})] * 7 + [None]) * 2
+    source("quickdraw").files()
+    assert ranges(host) == [None] * 8 + [f"bytes={2**20}-"] * 8
+
+
+@pytest.mark.parametrize(
+    ("name", "served_first", "status", "token", "is_named"),
+    [
+        ("mnist", 0, 429, "", True),
+        ("mnist", 1, 429, "", True),
+        ("mnist", 1, 429, "hf_test", False),
+        ("mnist", 0, 503, "", False),
+        ("mnist", 0, 403, "", True),
+        ("mnist", 1, 401, "hf_test", True),
+        ("quickdraw", 0, 429, "", False),
+        ("quickdraw", 0, 403, "", False),
+    ],
+)
+def test_the_token_is_named_only_where_it_would_help(
+    tmp_path, host, publish, quickdraw, waits, monkeypatch, name, served_first, status, token, is_named
+):
+    publish("mnist")
+    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+    host.script = [None] * served_first + [(status, {})] * 8
+    with pytest.raises(FreqdiffError, match=f"answered {status}") as raised:
+        source(name).files()
+    assert ("HF_TOKEN" in str(raised.value)) == is_named
 
 
 def test_a_corrupt_download_is_discarded(host, quickdraw, prepared):
