@@ -5,6 +5,7 @@ separate process lets the caller time out a cloud provider and hide its output.
 """
 
 import json
+import re
 import site
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,15 @@ from typing import Any
 from freqdiff.system import patched
 
 HEAD = "node:__internal_head__"  # Only a head has this resource, and Ray has no public name for it.
+
+# Autoscaler v2 words a failed launch in the first way, and v1 in the second, with its braces unfilled.
+_REFUSED_LAUNCH = re.compile(
+    r"-- Failed to launch \d+ nodes of type \S+: (?:Node Launch Exception )?(.*)"
+    r"|NodeLauncher\d*: Failed to launch \{\} node\(s\) of type \S+ ?(.*)"
+)
+_REFUSED_ZONE = re.compile(
+    r"Attempt failed with An error occurred \((\S+)\) when calling .*?(?<!retries): (.*), retrying"
+)
 
 
 def home_without_cloud_probe(folder: Path) -> dict[str, str]:
@@ -50,7 +60,7 @@ def kept_to_loopback(scratch: Path) -> Iterator[None]:
 
 
 def autoscaler_status() -> str:
-    """Return what `ray status -v` prints. No public call says why a launch failed under both autoscalers."""
+    """Return what `ray status -v` prints. No public call lists the starting nodes under both autoscalers."""
     import ray
     from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
     from ray.autoscaler._private.commands import debug_status
@@ -58,6 +68,28 @@ def autoscaler_status() -> str:
 
     address = ray.get_runtime_context().gcs_address
     return debug_status(_internal_kv_get(DEBUG_AUTOSCALING_STATUS), b"", verbose=True, address=address)
+
+
+def autoscaler_logs() -> tuple[Path, Path]:
+    """Return the autoscaler's log and its stdout, which exist only on the head.
+
+    Autoscaler v2 leaves the cloud's reason for a failed launch out of its status, and writes it only here.
+    """
+    import ray
+
+    context = ray.get_runtime_context()
+    folder = Path(context.get_temp_dir(), context.get_session_name(), "logs")
+    return folder / "monitor.log", folder / "monitor.out"
+
+
+def refused_launches(log: str) -> list[str]:
+    """Return the reason for each failed launch in the autoscaler's log. On AWS it is `Code: message`."""
+    return [re.sub(r"^\((\S+)\):", r"\1:", v2 or v1) for v2, v1 in _REFUSED_LAUNCH.findall(log)]
+
+
+def refused_zones(stdout: str) -> list[str]:
+    """Return the reasons in the autoscaler's stdout. A launch on AWS tries each zone, and logs the last."""
+    return [f"{code}: {message}" for code, message in _REFUSED_ZONE.findall(stdout)]
 
 
 def locate_head(config: dict[str, Any]) -> dict[str, Any] | None:

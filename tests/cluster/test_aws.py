@@ -37,8 +37,8 @@ def account(laptop):
     return json.loads(step(laptop, "launch"))
 
 
-def step(laptop, name):
-    return laptop.run("python", "-m", "aws_steps", name)[0].splitlines()[-1]
+def step(laptop, name, **environment):
+    return laptop.run("python", "-m", "aws_steps", name, **environment)[0].splitlines()[-1]
 
 
 def found_login(laptop):
@@ -54,6 +54,7 @@ def test_the_nodes_are_as_the_manual_says(account):
     assert account["resources"]["head"] == {"CPU": 0}
     assert account["resources"]["gpu"].items() >= {"CPU": 8, "GPU": 1}.items()
     assert sorted(account["disks"]) == [150, 300]
+    assert account["hourly_price"] == pytest.approx(5.232)
 
 
 def test_the_head_needs_no_more_than_the_role_that_ray_makes(account):
@@ -67,6 +68,16 @@ def test_the_head_needs_no_more_than_the_role_that_ray_makes(account):
 def test_only_ssh_is_open_to_the_outside(account):
     outside = [rule for rule in account["rules"] if rule["IpRanges"] or rule["Ipv6Ranges"]]
     assert [(rule["FromPort"], rule["ToPort"]) for rule in outside] == [(22, 22)]
+
+
+@pytest.mark.parametrize("v2", [True, False], ids=["v2", "v1"])
+def test_a_shortage_is_waited_out_and_a_quota_ends_the_wait(laptop, account, v2):
+    switches = {"RAY_enable_autoscaler_v2": str(int(v2)), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    switches |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "for-this-test"}
+    wait = json.loads(step(laptop, "be-refused", **switches))
+    assert wait["v2"] == v2
+    assert wait["said"].count("no free machine of this type (InsufficientInstanceCapacity: We currently") == 1
+    assert wait["error"].startswith("the cloud refuses to start a worker (VcpuLimitExceeded: You have")
 
 
 def test_the_head_is_found_even_after_a_restart_and_not_after_its_end(laptop, account):

@@ -32,7 +32,7 @@ def test_ray_still_has(name, parameters):
 def test_ray_still_names_its_head_and_its_dashboard_and_looks_for_a_cluster_file():
     assert resolve_name("ray._common.constants:HEAD_NODE_RESOURCE_NAME") == HEAD
     assert resolve_name("ray._private.ray_constants:PROCESS_TYPE_DASHBOARD") == "dashboard"
-    reporter = inspect.getsource(resolve_name("ray._common.usage.usage_lib"))
+    reporter = inspect.getsource(resolve_name("ray.dashboard.modules.usage_stats.usage_stats_head"))
     assert "~/ray_bootstrap_config.yaml" in reporter, "Ray may probe the cloud metadata addresses again"
 
 
