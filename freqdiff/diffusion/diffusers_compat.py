@@ -16,7 +16,8 @@ from torch import Tensor
 
 from freqdiff.data.bands import to_pixels
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.diffusion.process import Clip, Process
+from freqdiff.diffusion.batches import images_a_batch, in_parts
+from freqdiff.diffusion.process import Clip, Process, white_noise
 from freqdiff.diffusion.recipes import DDPM
 from freqdiff.diffusion.samplers import SAMPLERS
 from freqdiff.errors import Diverged, InputError, unknown
@@ -33,6 +34,7 @@ CLIP_KEYS = (
     "sample_max_value",
 )
 LEAST_SIGNAL = 2**-24  # This floor on ᾱ keeps σ finite in a schedule that ends with no signal.
+PIXELS_IN_A_SAMPLER = 10_000 * 32 * 32  # A sampler needs far less memory for an image than a network does.
 
 
 def build_unet(config: Mapping[str, Any]) -> UNet2DModel:
@@ -148,6 +150,7 @@ def sample_unet(
     sampler: str = "dpm_solver",
     steps: int = 40,
     generator: torch.Generator | None = None,
+    batch_size: int | None = None,
 ) -> Tensor:
     """Sample `n` images from a `UNet2DModel` that learnt to predict ε or v under `operator`'s noise.
 
@@ -155,6 +158,9 @@ def sample_unet(
     training, and `images` are the training images, whose mean and spectrum give the right start. For uint8
     images, the network is assumed to work on [−1, 1] and the samples are uint8. Float images must be on the
     scale that the network trained on, and the samples are floats on that scale.
+
+    The network sees `batch_size` images at a time, which does not change the noise that is drawn.
+    `generator` may be on the CPU while the network is on a card.
     """
     if recipe_name := getattr(unet, "config", {}).get(RECIPE_KEY):
         raise InputError(
@@ -165,25 +171,30 @@ def sample_unet(
         raise unknown("sampler", sampler, SAMPLERS)
     if not 2 <= steps <= len(schedule.alpha_bar):
         raise InputError(f"steps should be from 2 to {len(schedule.alpha_bar)}, not {steps}.")
+    for name, value in ("n", n), ("batch_size", batch_size):
+        if value is not None and value < 1:
+            raise InputError(f"{name} should be at least 1, not {value}.")
     spectrum, recipe = Spectrum.of_users(images), DDPM(prediction_of(scheduler))
     operator = operator.fixed_at((images.shape[2], images.shape[3]), spectrum.power)
     pictures = images.dtype in (torch.uint8, np.uint8)
     clips = scheduler.config.get("clip_sample") or scheduler.config.get("thresholding")
     bounded = pictures or bool(clips and -1 <= images.min() <= images.max() <= 1)
     process = Process(operator, spectrum, schedule, recipe, bounded=bounded, clip=clip or Clip())
-    white = torch.randn(n, *images.shape[1:], generator=generator, device=unet.device)
-    was_training = unet.training
+    device, (channels, height, width) = unet.device, images.shape[1:]
+    diffusion, timesteps = process.on(device), process.timesteps(steps)
+    predict = in_parts(
+        lambda x, t: unet(x.to(unet.dtype), t).sample,
+        batch_size or images_a_batch((height, width), device.type),
+    )
+    at_once, batches, was_training = max(1, PIXELS_IN_A_SAMPLER // (height * width)), [], unet.training
     try:
         unet.eval()
-        samples = process.on(unet.device).reverse(
-            lambda x, t: unet(x.to(unet.dtype), t).sample,
-            white,
-            process.timesteps(steps),
-            sampler,
-            generator,
-        )
+        for start in range(0, n, at_once):
+            white = white_noise((min(at_once, n - start), channels, height, width), generator, device)
+            samples = diffusion.reverse(predict, white, timesteps, sampler, generator)
+            if not samples.isfinite().all():
+                raise Diverged("the U-Net's samples are not finite: its training has diverged.")
+            batches.append(to_pixels(samples) if pictures else samples)
     finally:
         unet.train(was_training)
-    if not samples.isfinite().all():
-        raise Diverged("the U-Net's samples are not finite: its training has diverged.")
-    return to_pixels(samples) if pictures else samples
+    return torch.cat(batches)

@@ -146,7 +146,7 @@ class Diffusion:
             return coefficients(whole + 0 * clean)
 
         def noise() -> Tensor:
-            return coefficients(torch.empty_like(white).normal_(generator=generator))
+            return coefficients(white_noise(white.shape, generator, white.device, white.dtype))
 
         steps = self.level(timesteps)
         start = coefficients(self.start(white, timesteps[:1]))
@@ -154,6 +154,17 @@ class Diffusion:
 
     def _only_kept(self, values: Tensor) -> Tensor:
         return values if self.kept is None else values * self.kept
+
+
+def white_noise(
+    shape: Sequence[int],
+    generator: torch.Generator | None,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """Draw on the generator's device, as diffusers does, so a CPU generator gives the same noise anywhere."""
+    source = generator.device if generator else device
+    return torch.randn(shape, generator=generator, device=source, dtype=dtype).to(device)
 
 
 @dataclass(frozen=True)
