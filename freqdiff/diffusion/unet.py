@@ -22,7 +22,7 @@ from torch.nn.functional import (
 def standard_unet(
     channels: int, widths: Sequence[int], layers: int, attention: int, groups: int
 ) -> UNet2DModel:
-    """Build the standard U-Net, with attention in its `attention` deepest levels."""
+    """Build the standard U-Net, with attention in its `attention` deepest levels, and then its middle."""
     kinds = ["Attn" if level >= len(widths) - attention else "" for level in range(len(widths))]
     unet = UNet2DModel(
         in_channels=channels,

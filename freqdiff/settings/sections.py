@@ -1,6 +1,7 @@
 """The settings by section, and the reading of users' diffusers configs. Defaults are preset `standard`."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from freqdiff.data.bands import BandSettings
-from freqdiff.data.settings import DataSettings
+from freqdiff.data.settings import DataSettings, Size
 from freqdiff.diffusion.recipes import RECIPES
 from freqdiff.metrics.weights import input_size
 from freqdiff.schema import Section
@@ -112,6 +113,11 @@ def with_scheduler_as_ddpm(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, "own": own}
 
 
+def with_attention_as_trained(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Upgrade settings from before `network.attention_size`, when maps of any size had attention."""
+    return {**settings, "network": {"attention_size": None, **settings.get("network", {})}}
+
+
 def pipeline_around(path: Path) -> Path | None:
     """Return the diffusers pipeline folder that `path` is, or whose network `path` is, or None."""
     path = path.expanduser().resolve()
@@ -153,6 +159,7 @@ class NetworkSettings(Section):
     widths: tuple[Count, ...] = Field(default=(32, 64, 128, 256), min_length=1, max_length=8)
     layers: Count = 2
     attention: int = Field(default=3, ge=0)
+    attention_size: Count | None = 16  # None allows attention on maps of any size.
     groups: Count = 8
     unshuffle: Count = 1
 
@@ -163,6 +170,17 @@ class NetworkSettings(Section):
         if any(width % 8 for width in self.widths):
             raise ValueError(f"each of widths {list(self.widths)} must be a multiple of 8.")
         return self
+
+    def at(self, size: Size) -> dict[str, Any]:
+        """Describe the network for images of `size`, with `attention` lowered to the levels that have it."""
+        values = self.model_dump(mode="json", exclude={"attention_size"})
+        if self.attention_size is None:
+            return values
+        levels = len(self.widths)
+        deepest = math.prod(math.ceil(side / (self.unshuffle * 2 ** (levels - 1))) for side in size)
+        small = sum(deepest * 4**level <= self.attention_size**2 for level in range(levels))
+        # A count that loses no level stays as given, so the same network keeps the same protocol.
+        return values | {"attention": small} if small < min(self.attention, levels) else values
 
 
 class TrainSettings(Section):
@@ -322,8 +340,11 @@ class Settings(Section):
     def uses_train(self) -> bool:
         return self.launcher == "train" or self.run.workers > 1
 
-    def scored(self) -> dict[str, Any]:
-        """Return the settings that affect a score. `data` is left out: the images' fingerprint covers it."""
+    def scored(self, size: Size | None = None) -> dict[str, Any]:
+        """Return the settings that affect a score. `data` is left out: the images' fingerprint covers it.
+
+        Given the images' `size`, the network is described as it is built for them.
+        """
         values = self.model_dump(mode="json", include={"recipe", "network", "train", "eval", "band"})
         values["own"] = self.own.model_dump(include={"unet", "scheduler"}, exclude_none=True)
         values["eval"] |= {
@@ -333,6 +354,8 @@ class Settings(Section):
         }
         if self.own.unet:
             values["network"] = {"unshuffle": self.network.unshuffle}
+        elif size:
+            values["network"] = self.network.at(size)
         return values
 
     def describe_training(self) -> str:

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,14 +17,21 @@ from torch import Tensor, nn
 from freqdiff.data.bands import BandTransform
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.data.units import Units
+from freqdiff.diffusion.batches import images_a_batch, in_parts
 from freqdiff.diffusion.process import Clip, Process
-from freqdiff.diffusion.recipes import RECIPES
+from freqdiff.diffusion.recipes import RECIPES, Predictor
 from freqdiff.errors import Diverged, InputError
 from freqdiff.files import folder_atomically, read_json, stamp, unstamped, write_json
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.noise.schedule import Schedule
 from freqdiff.noise.serialization import OPERATOR_FILE, read_operator, write_operator
-from freqdiff.settings.sections import Settings, pipeline_around, with_scheduler_as_ddpm
+from freqdiff.settings.sections import (
+    Settings,
+    pipeline_around,
+    with_attention_as_trained,
+    with_scheduler_as_ddpm,
+)
+from freqdiff.training.compilation import NetworkCall
 from freqdiff.training.postprocessing import Postprocess
 from freqdiff.training.records import Report, derive_seed
 
@@ -32,20 +39,10 @@ FORMAT = "model", 4
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 SPECTRUM_FILE = "spectrum.safetensors"
-PIXELS_A_BATCH = {"cpu": 100 * 32 * 32, "cuda": 1000 * 32 * 32}
 
 # diffusers is imported inside functions: it is slow to load, and a driver needs it only for users' configs.
 
 Weights = dict[str, np.ndarray]
-
-
-@cache
-def _has_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def mixed_precision(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=_has_bf16(device))
 
 
 @dataclass(frozen=True)
@@ -54,18 +51,28 @@ class Model:
     process: Process
     settings: Settings
     units: Units | None = None  # set only for a saved model whose data is not pictures
+    # Only a trial's model is compiled. One use of a saved model would not repay the compilation.
+    compiled: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
+
+    @property
+    def batch_size(self) -> int:
+        return images_a_batch(self.process.spectrum.mean.shape[1:], self.device.type)
+
+    def predictor(self, count: int) -> Predictor:
+        """Return the network's call for drawing `count` samples. Less than a full batch is never compiled."""
+        part = math.ceil(min(count, self.batch_size) / self.settings.run.micro_batches)
+        compiled = self.compiled and count >= self.batch_size
+        return in_parts(NetworkCall(self.network, part if compiled else None), part)
 
     def batches(self, count: int, seed: int, steps: int, share: slice = slice(None)) -> Iterator[Tensor]:
         """Yield `count` samples in batches, on the network's device. `share` picks one worker's batches."""
-        device = next(self.network.parameters()).device
-        shape = self.process.spectrum.mean.shape
+        device, size, shape = self.device, self.batch_size, self.process.spectrum.mean.shape
         diffusion, timesteps = self.process.on(device), self.process.timesteps(steps)
-        size = max(1, PIXELS_A_BATCH.get(device.type, PIXELS_A_BATCH["cpu"]) // shape[1:].numel())
-
-        def predict(x: Tensor, t: Tensor) -> Tensor:
-            with mixed_precision(device):
-                return self.network(x, t)
-
+        predict = self.predictor(count)
         for start in range(0, count, size)[share]:
             generator = torch.Generator(device).manual_seed(derive_seed(seed, "samples", start))
             white = torch.randn(min(size, count - start), *shape, generator=generator, device=device)
@@ -88,7 +95,7 @@ class Model:
         """Load a saved model. `settings` must be those it was saved with, though the sampler may differ."""
         try:
             spectrum = Spectrum(**load_file(folder / SPECTRUM_FILE))
-            network = new_network(settings, len(spectrum.mean), device)
+            network = new_network(settings, spectrum.mean.shape, device)
             network.load_state_dict(load_file(folder / WEIGHTS_FILE))
         except (OSError, SafetensorError, RuntimeError, TypeError) as error:
             cause = str(error).splitlines()[0]
@@ -133,6 +140,8 @@ def read_about(folder: Path) -> dict[str, Any]:
     about = unstamped(content, str(folder / MODEL_FILE), *FORMAT)
     if content["version"] < 4:
         about["settings"] = with_scheduler_as_ddpm(about["settings"])
+    if isinstance(about.get("settings"), dict):
+        about["settings"] = with_attention_as_trained(about["settings"])
     return about
 
 
@@ -160,18 +169,23 @@ def read_scheduler(settings: Settings) -> tuple[Schedule, str, Clip | None]:
 
 
 def new_network(
-    settings: Settings, channels: int, device: torch.device, seed: int = 0, start: Weights | None = None
+    settings: Settings,
+    shape: Sequence[int],
+    device: torch.device,
+    seed: int = 0,
+    start: Weights | None = None,
 ) -> nn.Module:
+    """Build the network for images of `shape`, which is (C, H, W)."""
     from freqdiff.diffusion.diffusers_compat import build_unet
     from freqdiff.diffusion.unet import Denoiser, standard_unet, with_fast_blocks, zeroed
 
-    unshuffle, config = settings.network.unshuffle, settings.own.unet_config
+    channels, height, width = shape
+    options, config = settings.network.at((height, width)), settings.own.unet_config
+    unshuffle = options.pop("unshuffle")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         if config is None:
-            unet = standard_unet(
-                channels * unshuffle**2, **settings.network.model_dump(exclude={"unshuffle"})
-            )
+            unet = standard_unet(channels * unshuffle**2, **options)
         else:
             unet = build_unet(config) if settings.stock_network else zeroed(build_unet(config), "conv_out.")
     if start:
@@ -184,7 +198,7 @@ def check_own_model(settings: Settings, channels: int | None, size: Size) -> Non
     read_scheduler(settings)
     if (config := settings.own.unet_config) is None:
         return
-    network: Any = new_network(settings, channels or 1, torch.device("cpu"))
+    network: Any = new_network(settings, (channels or 1, *size), torch.device("cpu"))
     built, unshuffled = network.unet.config, settings.network.unshuffle**2
     shape = channels or built.in_channels // unshuffled, *size
     needed = shape[0] * unshuffled

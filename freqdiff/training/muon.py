@@ -12,6 +12,9 @@ MOMENTUM = 0.8
 class Muon(torch.optim.Optimizer):
     """Muon that also takes convolutions. torch's version does not, and uses bf16, which most CPUs emulate."""
 
+    # As for torch's fused Adam, a loss scaler sets this on the device: 1 skips the step, and 0 takes it.
+    found_inf: Tensor | None = None
+
     def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
         by_shape = defaultdict(list)  # Weights of equal shape are batched into one matrix product.
         for parameter in parameters:
@@ -27,10 +30,19 @@ class Muon(torch.optim.Optimizer):
             state = self.state[weights[0]]
             if not state:
                 state["momentum"] = torch.zeros_like(gradient)
-            directions.append(gradient.lerp_(state["momentum"].lerp_(gradient, 1 - MOMENTUM), MOMENTUM))
+            if self.found_inf is None:
+                state["momentum"].lerp_(gradient, 1 - MOMENTUM)
+            else:
+                gradient.masked_fill_(self.found_inf.bool(), 0)
+                state["momentum"].lerp_(gradient, (1 - MOMENTUM) * (1 - self.found_inf))
+            directions.append(gradient.lerp_(state["momentum"], MOMENTUM))
         for group, update in zip(self.param_groups, orthogonalise(directions), strict=True):
             weights = group["params"]
             rate = group["lr"] * max(1, update.shape[1] / update.shape[2]) ** 0.5
+            if self.found_inf is not None:
+                rate = rate * (1 - self.found_inf)
+            if isinstance(rate, Tensor):  # As `alpha`, a rate on the device would be read back.
+                update, rate = update * rate, 1
             torch._foreach_add_(weights, update.reshape(-1, *weights[0].shape).unbind(), alpha=-rate)
 
 

@@ -1,11 +1,12 @@
 """The optimisation step, the state that a checkpoint holds, and communication between workers."""
 
 import copy
+import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -17,29 +18,17 @@ from torch.nn.parallel import DistributedDataParallel
 from freqdiff.data.bands import BandTransform
 from freqdiff.diffusion.process import Process
 from freqdiff.settings.sections import Settings, TrainSettings
-from freqdiff.training.model import Model, Weights, mixed_precision, new_network
+from freqdiff.training.compilation import BACKENDS, NetworkCall
+from freqdiff.training.graph import StepGraph
+from freqdiff.training.model import Model, Weights, new_network
 from freqdiff.training.muon import Muon
+from freqdiff.training.precision import LossScaler
 from freqdiff.training.records import derive_seed
 
 MUON_RATE_OVER_ADAMS = 3
 
 Value = TypeVar("Value")
-
-
-def call_network(network: nn.Module, x: Tensor, t: Tensor) -> Tensor:
-    return network(x, t)
-
-
-class AutocastWrapper(nn.Module):
-    """Calls the network under autocast, as a module so that DDP wraps the compiled call, not the reverse."""
-
-    def __init__(self, network: nn.Module, call: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.network, self.call = network, call
-
-    def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        with mixed_precision(x.device):
-            return self.call(self.network, x, t)
+Rate = float | Tensor
 
 
 class Trainer:
@@ -64,44 +53,78 @@ class Trainer:
         self.generator = torch.Generator(device)
         self.epoch, self.order = -1, torch.empty(0)
 
-        self.network = new_network(settings, images.shape[1], device, seed, start)
+        self.micro_batches = settings.run.micro_batches
+        self.compiled = settings.run.compile and device.type in BACKENDS
+        self.network = new_network(settings, images.shape[1:], device, seed, start)
         self.has_dropout = any(isinstance(m, nn.Dropout) and m.p for m in self.network.modules())
-        self.ema = Model(copy.deepcopy(self.network).requires_grad_(False).eval(), process, settings)
+        average = copy.deepcopy(self.network).requires_grad_(False).eval()
+        self.ema = Model(average, process, settings, compiled=self.compiled)
         self.weights = list(self.network.parameters())
         self.ema_weights = list(self.ema.network.parameters())
-        self.optimizers = _optimizers(self.weights, self.settings)
-        # The operator and recipe act outside the compiled call, so all operators share one compilation.
-        self.compiled = device.type == "cuda" and settings.run.compile
-        self.wrapped: nn.Module = AutocastWrapper(
-            self.network, _compiled_call() if self.compiled else call_network
-        )
+        self.scaler = LossScaler(device) if LossScaler.needed_on(device) else None
+
+        largest_part = math.ceil(self.settings.batch / self.distributed.world_size / self.micro_batches)
+        self.wrapped: nn.Module = NetworkCall(self.network, largest_part if self.compiled else None)
         if self.compiled:
             torch.backends.cudnn.benchmark = True
         if self.distributed.world_size > 1:
-            # DDP optimisation would split the compiled graph at every gradient bucket.
-            torch._dynamo.config.optimize_ddp = False
             self.wrapped = DistributedDataParallel(self.wrapped)
+        # Several workers go without a graph: if one failed to capture DDP's exchanges, the rest would hang.
+        graphed = self.compiled and device.type == "cuda" and self.distributed.world_size == 1
+        self.graph = StepGraph() if graphed else None
+        self.optimizers = _optimizers(self.weights, self.settings, capturable=graphed)
 
     def step(self) -> Tensor:
-        """Train on one batch and return its loss."""
-        if self.has_dropout:  # Dropout takes no generator, so the global one is seeded.
+        """Train on one batch and return its loss. The clipped gradients stay on the weights."""
+        if (
+            self.has_dropout
+        ):  # Dropout takes no generator, so the global one is seeded. A replay reads it too.
             torch.manual_seed(derive_seed(self.seed, "dropout", self.steps_done, self.distributed.rank))
-        if self.compiled:  # The call below imports the whole compiler, so eager runs skip it.
-            torch.compiler.cudagraph_mark_step_begin()
-        loss = self.diffusion.loss(self.wrapped, *self._draw_batch())
-        loss.backward()
-        nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = optimizer.defaults["lr"] * lr_multiplier(self.steps_done, self.settings)
-            optimizer.step()
-            optimizer.zero_grad()
         # The EMA decay starts low, or a short run's EMA would mostly hold the random initial weights.
         decay = min(self.settings.ema, (1 + self.steps_done) / (10 + self.steps_done))
-        with torch.no_grad():
-            torch._foreach_lerp_(self.ema_weights, self.weights, 1 - decay)  # type: ignore[arg-type]
+        batch, rates = self._draw_batch(), (lr_multiplier(self.steps_done, self.settings), 1 - decay)
+        if self.graph:
+            # A graph would keep a Python number at its value during the capture.
+            on_device = (torch.full((), float(rate), device=self.device) for rate in rates)
+            loss = self.graph(self._update, *batch, *on_device)
+        else:
+            loss = self._update(*batch, *rates)
         self.steps_done += 1
-        return loss.detach()
+        return loss
+
+    def _update(self, clean: Tensor, white: Tensor, t: Tensor, lr_factor: Rate, ema_rate: Rate) -> Tensor:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        loss = self._accumulate_gradients(clean, white, t)
+        if self.scaler:
+            self.scaler.unscale(self.weights)
+        norm = nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
+        if self.scaler:
+            overflowed = ~norm.isfinite()
+            loss = self.scaler.update(overflowed, loss)
+            for optimizer in self.optimizers:
+                optimizer.found_inf = overflowed.float()  # type: ignore[attr-defined]
+        for optimizer in self.optimizers:
+            lr = optimizer.defaults["lr"] * lr_factor
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+        _move_towards(self.ema_weights, self.weights, ema_rate)
+        return loss
+
+    def _accumulate_gradients(self, *batch: Tensor) -> Tensor:
+        """Sum the gradients of the micro-batches, each weighted by its size, and return the mean loss."""
+        size = len(batch[0])
+        parts = list(zip(*(v.tensor_split(min(self.micro_batches, size)) for v in batch), strict=True))
+        total = torch.zeros((), device=self.device)
+        for clean, white, t in parts:
+            # Workers exchange gradients only once, with the last part.
+            defers = isinstance(self.wrapped, DistributedDataParallel) and t is not parts[-1][-1]
+            with self.wrapped.no_sync() if defers else nullcontext():  # type: ignore[operator]
+                loss = self.diffusion.loss(self.wrapped, clean, white, t) * (len(t) / size)
+                (loss * self.scaler.scale if self.scaler else loss).backward()
+            total += loss.detach()
+        return total
 
     def _draw_batch(self) -> tuple[Tensor, Tensor, Tensor]:
         chosen = self._choose_images()
@@ -129,6 +152,7 @@ class Trainer:
         tensors = {"steps_done": torch.tensor(self.steps_done)}
         tensors |= self.network.state_dict(prefix="network/")
         tensors |= self.ema.network.state_dict(prefix="average/")
+        tensors |= self.scaler.state_dict(prefix="scaler/") if self.scaler else {}
         for number, optimizer in enumerate(self.optimizers):
             for index, values in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer{number}/{index}/{name}": value for name, value in values.items()}
@@ -141,6 +165,10 @@ class Trainer:
         self.steps_done = int(tensors["steps_done"])
         self.network.load_state_dict(under("network/"))
         self.ema.network.load_state_dict(under("average/"))
+        if self.scaler and under("scaler/"):  # A trial may resume on another kind of card.
+            self.scaler.load_state_dict(under("scaler/"))
+        if self.graph:  # The old graph would go on using the optimiser state that is replaced below.
+            self.graph = StepGraph()
         for number, optimizer in enumerate(self.optimizers):
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             state: dict[int, dict[str, Tensor]] = defaultdict(dict)
@@ -160,8 +188,23 @@ def lr_multiplier(step: int, settings: TrainSettings) -> float:
     return min(rising, 1, falling)
 
 
-def _optimizers(weights: list[nn.Parameter], settings: TrainSettings) -> list[torch.optim.Optimizer]:
-    adam = partial(torch.optim.Adam, lr=settings.lr, betas=(0.9, 0.99), fused=True)
+@torch.no_grad()
+def _move_towards(averages: list[Any], weights: list[Any], rate: Rate) -> None:
+    if not isinstance(rate, Tensor):
+        torch._foreach_lerp_(averages, weights, rate)
+        return
+    # With a tensor as its rate, `_foreach_lerp_` would launch one kernel for each weight.
+    changes = torch._foreach_sub(weights, averages)
+    torch._foreach_mul_(changes, rate)
+    torch._foreach_add_(averages, changes)
+
+
+def _optimizers(
+    weights: list[nn.Parameter], settings: TrainSettings, capturable: bool
+) -> list[torch.optim.Optimizer]:
+    if capturable:  # Adam would warn of the steps that come before the capture.
+        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+    adam = partial(torch.optim.Adam, lr=settings.lr, betas=(0.9, 0.99), fused=True, capturable=capturable)
     if settings.optimizer == "adam":
         return [adam(weights)]
     matrices = Muon([w for w in weights if w.ndim > 1], MUON_RATE_OVER_ADAMS * settings.lr)
@@ -173,12 +216,6 @@ def _resident(images: np.ndarray, device: torch.device) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(images).to(device)
-
-
-@cache
-def _compiled_call() -> Callable[..., Tensor]:
-    """Compile forward and backward as CUDA graphs. Trials share the work through Inductor's disk cache."""
-    return torch.compile(call_network, mode="reduce-overhead", fullgraph=True, dynamic=False)
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,7 @@ def test_the_network_takes_any_size(size, unshuffle):
 
 def test_the_standard_network_is_the_follow_up_papers():
     with torch.device("meta"):
-        network = new_network(preset_settings("standard"), 3, torch.device("meta"))
+        network = new_network(preset_settings("standard"), (3, 32, 32), torch.device("meta"))
     assert round(sum(weight.numel() for weight in network.parameters()) / 1e6, 1) == 15.9
 
 
@@ -140,7 +140,7 @@ def test_the_standard_network_is_the_follow_up_papers():
 def test_every_block_learns_from_the_timestep(preset):
     settings = preset_settings(preset)
     assert min(settings.network.widths) >= 4 * settings.network.groups
-    network, generator = new_network(settings, 3, torch.device("cpu")), torch.manual_seed(0)
+    network, generator = new_network(settings, (3, 32, 32), torch.device("cpu")), torch.manual_seed(0)
     for name, weight in network.named_parameters():
         if "conv2." in name or "conv_out." in name:  # which start at zero, and would block every gradient
             torch.nn.init.normal_(weight, std=0.02, generator=generator)
