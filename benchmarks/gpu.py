@@ -2,7 +2,8 @@
 
     python -m benchmarks.gpu --dataset NAME|PATH [--data-dir DIR] [--set KEY=VALUE]
 
-It checks the GPU path against float32 on the CPU, then times one evaluation, then training.
+It checks the GPU path against float32 on the CPU and compiled code against eager code. Then it times one
+evaluation, and then training.
 """
 
 import argparse
@@ -25,8 +26,9 @@ from freqdiff.data.sources.resolve import find_source
 from freqdiff.metrics.extractors import FeatureNetwork
 from freqdiff.metrics.scorer import Scorer
 from freqdiff.metrics.weights import find_weights
-from freqdiff.settings.presets import from_preset, parse_assignments
-from freqdiff.training.model import mixed_precision
+from freqdiff.settings.presets import from_preset, override, parse_assignments
+from freqdiff.training.card import card_problem, compile_problem
+from freqdiff.training.precision import mixed_precision
 
 
 def check_against_the_cpu(trainer, images, largest_error):
@@ -53,19 +55,32 @@ def check_against_the_cpu(trainer, images, largest_error):
             sys.exit("That is too far for the timings to count. --largest-error overrides this.")
 
 
+def check_compilation(settings, images, device):
+    def new_trainer(compiled):
+        return our_trainer(override(settings, {"run.compile": compiled}), images, device)
+
+    seconds, problem = seconds_of(lambda: compile_problem(new_trainer), device)
+    if problem:
+        sys.exit(f"A search would not compile here: {problem}. --set run.compile=false times it so.")
+    print(
+        f"Compiled training and sampling agree with eager ones. Compiling and checking took {seconds:.0f} s."
+    )
+
+
 def race_evaluation(trainer, settings, dataset, data_dir):
     """Both sides sample the same weights, and have the real images' features at hand."""
     scoring, device, shape = settings.eval, trainer.device, dataset.train.shape[1:]
     real = np.asarray(dataset.validation[: scoring.references])
     network = FeatureNetwork.read("inception", scoring.input_px, find_weights("inception", data_dir))
     scorer = Scorer.build(network, real, f"{dataset.fingerprint}/benchmark", use_gpu=device.type == "cuda")
-    recipe = stock_recipe(settings, shape[0], data_dir, device=device.type)
+    recipe = stock_recipe(settings, shape[0], data_dir, shape[1:], device=device.type)
     judge, noise = Judge(recipe, torch.tensor(real)), PowerLawNoise(ALPHA, 1, shape[-1], device)
     unet = UNet2DModel.from_config(recipe.unet).to(device).eval()
     unet.load_state_dict(trainer.ema.network.unet.state_dict())
+    model = replace(trainer.ema, compiled=settings.run.compile and device.type == "cuda")
 
     def ours(steps=scoring.steps):
-        return scorer.score(to_pixels(torch.cat(list(trainer.ema.batches(scoring.samples, 0, steps)))))
+        return scorer.score(to_pixels(torch.cat(list(model.batches(scoring.samples, 0, steps)))))
 
     def stock(**changes):
         return judge.score(sample(replace(recipe, **changes), unet, noise, shape))
@@ -78,7 +93,7 @@ def race_evaluation(trainer, settings, dataset, data_dir):
         ),
     }
     print(f"\n| {scoring.samples:,} samples | Seconds | Over ours | FID | KID |\n|---|---|---|---|---|")
-    ours(steps=2), stock(sampler_steps=2)  # loads the kernels and solvers that each side uses
+    ours(steps=2), stock(sampler_steps=2)  # This compiles, and loads each side's kernels and solvers.
     results = {name: seconds_of(evaluate, device) for name, evaluate in sides.items()}
     for name, (seconds, scores) in results.items():
         ratio = seconds / results["freqdiff"][0]
@@ -105,12 +120,12 @@ def main(arguments=None):
         "--time-seconds", type=float, default=5, help="for which each side's training is timed"
     )
     parser.add_argument(
-        "--limit-seconds", type=float, default=580, help="a side not compiled by then is dropped"
+        "--limit-seconds", type=float, default=580, help="for the training race, compilation included"
     )
     parser.add_argument("--largest-error", type=float, default=0.1, help="relative; bf16 keeps 8 bits")
-    given, start = parser.parse_args(arguments), time.monotonic()
-    if given.device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no GPU here.")
+    given = parser.parse_args(arguments)
+    if given.device == "cuda" and ((problem := card_problem()) or not torch.cuda.is_available()):
+        parser.error(problem or "there is no GPU here.")
     device, changes = torch.device(given.device), parse_assignments(given.set)
     print(
         f"torch {torch.__version__} on {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU'}"
@@ -123,9 +138,11 @@ def main(arguments=None):
     while time.monotonic() < until and trainer.steps_done < eager.train.steps:
         trainer.step()
     check_against_the_cpu(trainer, dataset.train, given.largest_error)
+    if device.type == "cuda" and settings.run.compile:
+        check_compilation(settings, np.asarray(dataset.train), device)
     race_evaluation(trainer, settings, dataset, given.data_dir)
     torch.cuda.empty_cache()
-    race_training(settings, given, start + given.limit_seconds)
+    race_training(settings, given, time.monotonic() + given.limit_seconds)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,12 @@ from benchmarks.stock.trial import PowerLawNoise, Training
 from freqdiff import PowerLaw
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.system import keep_freed_memory
+from freqdiff.training.graph import WARM_UP_STEPS
 from freqdiff.training.model import new_process
 from freqdiff.training.trainer import Trainer
 
-WARM_STEPS, STEPS_BETWEEN_SYNCS, BATCHES_AN_EPOCH = 5, 10, 100
+WARM_STEPS = WARM_UP_STEPS + 2  # The graph is captured before the timing starts.
+STEPS_BETWEEN_SYNCS, BATCHES_AN_EPOCH = 10, 100
 
 
 def our_trainer(settings, images, device):
@@ -89,15 +91,22 @@ class Scores:
             process.join()
 
 
-def race_training(settings, given, deadline):
+def recipes_at(size, settings, given):
+    """The rivals get our network for this size, so that every side does the same work."""
     recipes = {OURS: None}
     for mode in None, *given.modes:
         options = {"device": given.device, "channels_last": True, "compile_mode": mode}
-        recipes[f"stock, {mode or 'eager'}"] = stock_recipe(settings, 3, given.data_dir, **options)
+        recipes[f"stock, {mode or 'eager'}"] = stock_recipe(
+            settings, 3, given.data_dir, (size, size), **options
+        )
+    return recipes
+
+
+def race_training(settings, given, deadline):
     with ExitStack() as stack:
         sides = {}
         for size in given.sizes:
-            for name, recipe in recipes.items():
+            for name, recipe in recipes_at(size, settings, given).items():
                 sides[size, name] = Scores(settings, recipe, size, torch.device(given.device))
                 stack.callback(sides[size, name].stop)
         ready = {
