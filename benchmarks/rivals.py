@@ -11,10 +11,10 @@ ALPHA = -0.3  # of the power law that both sides are timed with
 ADAM_RATE_OVER_MUONS = 0.5  # `quick`'s rate is too high for Adam alone
 
 
-def stock_recipe(settings, channels, data_dir=None, **changes):
+def stock_recipe(settings, channels, data_dir=None, size=(32, 32), **changes):
     train, scoring = settings.train, settings.eval
     same = {
-        "unet": dict(new_network(settings, channels, torch.device("meta")).unet.config),
+        "unet": dict(new_network(settings, (channels, *size), torch.device("meta")).unet.config),
         "steps": train.steps,
         "batch": train.batch,
         "lr": train.lr * (ADAM_RATE_OVER_MUONS if train.optimizer == "muon" else 1),

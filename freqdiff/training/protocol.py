@@ -29,7 +29,8 @@ class Protocol:
         shape = list(self.dataset.train.shape[1:])
         data = {"name": self.dataset.name, "fingerprint": self.dataset.fingerprint, "shape": shape}
         files = {"files": dict(self.files)} if self.files else {}
-        return {"method": METHOD, "data": data, "device": self.device, **self.settings.scored(), **files}
+        scored = self.settings.scored(self.size)
+        return {"method": METHOD, "data": data, "device": self.device, **scored, **files}
 
     @property
     def images(self) -> Self:

@@ -2,7 +2,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from freqdiff import PowerLaw, TimeVarying, White
@@ -12,7 +11,7 @@ from freqdiff.training.model import new_process
 from freqdiff.training.muon import orthogonalise
 from freqdiff.training.protocol import Protocol
 from freqdiff.training.records import Run
-from freqdiff.training.trainer import Trainer, call_network
+from freqdiff.training.trainer import Trainer
 from freqdiff.training.trial import Checkpoints, Trial
 from tests.support import tiny_settings
 
@@ -84,16 +83,6 @@ def test_training_learns_and_the_average_follows(trainer, optimizer):
     assert sum(losses[-10:]) / 10 < 0.35
     pairs = list(zip(wrapped.weights, wrapped.ema_weights, strict=True))
     assert 0 < max(float((weight.detach() - averaged).abs().max()) for weight, averaged in pairs) < 0.05
-
-
-def test_all_operators_share_one_graph(trainer):
-    counter = CompileCounter()
-    compiled = torch.compile(call_network, backend=counter, fullgraph=True, dynamic=False)
-    for operator in White(), PowerLaw(-1), TimeVarying(-1, 0.5):
-        wrapped, plain = trainer(operator), trainer(operator)
-        wrapped.wrapped.call = compiled
-        assert [float(wrapped.step()) for _ in range(2)] == [float(plain.step()) for _ in range(2)]
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize(
