@@ -1,6 +1,5 @@
 """The `reproduce` command: one of the paper's experiments, trained and recorded as a search's runs are."""
 
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -16,13 +15,14 @@ from freqdiff.experiments.design import Arm, Experiment, Reproduction, TasksByGr
 from freqdiff.experiments.forward import Figure2
 from freqdiff.experiments.selective import Table2
 from freqdiff.experiments.sweep import Figure3, Table1
-from freqdiff.files import digest, folder_atomically, require_empty
+from freqdiff.files import digest, require_empty
 from freqdiff.metrics.scorer import Cached
 from freqdiff.noise.operator import Size
 from freqdiff.noise.serialization import parse_operator
 from freqdiff.report import words
 from freqdiff.report.page import repeat_files
 from freqdiff.settings.options import Location, Options
+from freqdiff.tracking.copies import copy_folder
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.publish import summary_of_experiment
 from freqdiff.training.protocol import Protocol
@@ -97,8 +97,7 @@ class Reproduce(Job):
             found.write(self.experiment.name, runs)
             session.publish(summary_of_experiment(found.markdown, list(found.figures)), self._repeat_files())
         if self.out:
-            with folder_atomically(self.out) as draft:
-                shutil.copytree(found.folder, draft)
+            copy_folder(found.folder, self.out)
         return replace(found, folder=self.out or found.folder)
 
     def _planned(self, arms: Sequence[Arm], ledger: Ledger) -> list[Run]:

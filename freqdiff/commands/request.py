@@ -25,6 +25,7 @@ from freqdiff.settings.sections import Settings, as_setting
 from freqdiff.terminal import Download, console, counted
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.registry import AnyOperator, find_operator
+from freqdiff.tracking.storage import Storage
 from freqdiff.tracking.store import Store
 from freqdiff.training.model import check_own_model, read_scheduler, starting_weights
 from freqdiff.training.protocol import AnyProtocol, Protocol, slug
@@ -81,6 +82,8 @@ class Request:
         store = Store.of(options.get("home"))
         if store.home.exists() and not store.home.is_dir():
             raise InputError(f"--home {store.home} is a file: give a folder.")
+        if settings.run.storage and any(str(given).startswith("models:") for given in operators):
+            Storage(settings.run.storage).restore(store.home)  # The search may have run on another cluster.
         found = [find_operator(operator, store) for operator in operators]
         if brought := _brought_by(found, settings, changes):
             settings = from_preset(preset, brought | changes)

@@ -1,8 +1,6 @@
-"""Exports a finished search to a folder with its report, its ledger and an MLflow store of its own."""
+"""Exports a search, finished or not, to a folder with its report, ledger and MLflow store."""
 
 import re
-import shutil
-import stat
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,10 +8,12 @@ from typing import Any
 from freqdiff.errors import FreqdiffError, InputError, unknown
 from freqdiff.files import folder_atomically, require_empty
 from freqdiff.noise.serialization import OPERATOR_FILE
-from freqdiff.report.page import PAGE_FILE
-from freqdiff.terminal import console
-from freqdiff.tracking.ledger import Ledger
-from freqdiff.tracking.mirror import PARENT, RUN_TAG, Mirror, open_experiment, runs_of
+from freqdiff.report.page import PAGE_FILE, document, table, tag
+from freqdiff.report.words import figure
+from freqdiff.terminal import console, counted
+from freqdiff.tracking.copies import copy_file, ledgers_in, listing
+from freqdiff.tracking.ledger import LEDGER_FILE, Ledger
+from freqdiff.tracking.mirror import NO_VERDICT, PARENT, RUN_TAG, Mirror, has_ended, open_experiment, runs_of
 from freqdiff.tracking.registry import (
     BACKUP_FILE,
     Backup,
@@ -24,11 +24,15 @@ from freqdiff.tracking.registry import (
     versions_of,
 )
 from freqdiff.tracking.store import Store, point_artifacts_at, quiet_mlflow, unless_missing
+from freqdiff.training.objective import SCORE
+
+UNFINISHED_FILE = "UNFINISHED.txt"
+EXTENDED = "This job was extended, and the extension has no verdict yet. The report is from before it.\n"
 
 
 def export_search(store: Store, name: str | None, out: Path) -> str:
     """Export a search and return its name. `out` appears whole or not at all, and `store` is only read."""
-    ledger = Ledger.read(_finished_search(store.home, name))
+    ledger = _chosen_search(store.home, name)
     name = ledger.folder.name
     require_empty(out)
     if damaged := ledger.damaged_report_files():
@@ -36,8 +40,14 @@ def export_search(store: Store, name: str | None, out: Path) -> str:
             f"{damaged[0]} is missing or cut short: run the search's command again to mend it."
         )
     with quiet_mlflow(), folder_atomically(out) as draft:
-        _copy_files(ledger.report, draft)
+        # The job may be running, so all that follows is made from this one copy of its ledger.
         _copy_files(ledger.folder, draft / "searches" / name)
+        ledger = Ledger.read(draft / "searches" / name)
+        _copy_files(ledger.report, draft)
+        if not has_ended(ledger):
+            _write_unfinished(ledger, draft)
+        elif _is_being_extended(ledger):
+            (draft / UNFINISHED_FILE).write_text(EXTENDED, encoding="utf-8")
         copy, models = Store.within(draft), set()
         if store.exists:
             with store.reading() as client:
@@ -47,7 +57,7 @@ def export_search(store: Store, name: str | None, out: Path) -> str:
         if (ledger.report / OPERATOR_FILE).exists() and not models:
             raise FreqdiffError(f"{name} is not in the registry: run its command again to enter it.")
         # Anything that the source store has lost is rebuilt from the ledgers.
-        (mirror := Mirror(copy, Ledger.read(draft / "searches" / name))).finish()
+        (mirror := Mirror(copy, ledger)).finish()
         for model in models:
             restore(mirror, model, store)
             back_up(mirror, model)
@@ -56,27 +66,63 @@ def export_search(store: Store, name: str | None, out: Path) -> str:
     return name
 
 
-def _finished_search(home: Path, name: str | None) -> Path:
-    pages = sorted(home.glob(f"searches/*/report/{PAGE_FILE}"), key=lambda page: page.stat().st_mtime)
-    finished = {page.parents[1].name: page.parents[1] for page in pages}
-    if not finished:
-        raise InputError(f"{home} holds no finished search: give the --home of one, or let it finish.")
-    if name and name not in finished:
-        raise unknown("finished search", name, finished)
-    searches = [name for name, folder in finished.items() if (folder / "report" / OPERATOR_FILE).exists()]
-    chosen = finished.pop(name or (searches or list(finished))[-1])
-    if finished:
-        console.print(f"Also here, and exported only by --name: {', '.join(finished)}.")
-    return chosen
+def _chosen_search(home: Path, name: str | None) -> Ledger:
+    """Return the named job, or else the latest search, or else the latest comparison or experiment."""
+    folders = {folder.name: folder for folder in sorted(ledgers_in(home), key=_last_change)}
+    if name in folders:
+        return Ledger.read(folders[name])
+    if not folders:
+        raise InputError(f"{home} holds no search yet: give the --home of one, or wait for its first run.")
+    if name:
+        raise unknown("search", name, folders)
+    chosen = sorted(folders.values(), key=_preference)[-1]
+    if others := [other for other in folders if other != chosen.name]:
+        console.print(f"Also here, and exported only by --name: {', '.join(others)}.")
+    return Ledger.read(chosen)
+
+
+def _last_change(folder: Path) -> float:
+    page = folder / "report" / PAGE_FILE
+    return (page if page.exists() else folder / LEDGER_FILE).stat().st_mtime
+
+
+def _preference(folder: Path) -> int:
+    """Rank a search above a comparison or an experiment, and those above a training or a false start."""
+    if any(folder.glob("runs/trial-*.json")):
+        return 2
+    return 1 if (folder / "report").exists() or any(folder.glob("runs/confirm-*.json")) else 0
+
+
+def _is_being_extended(ledger: Ledger) -> bool:
+    """Return whether a run that began after the report was written is still unfinished."""
+    begun = (
+        ledger.folder / f"runs/{name}.json" for name, run in ledger.runs.items() if run.state == "running"
+    )
+    return any(path.stat().st_mtime > _last_change(ledger.folder) for path in begun)
+
+
+def _write_unfinished(ledger: Ledger, folder: Path) -> None:
+    """Say that there is no verdict, and list the runs, on the page where the verdict would be."""
+    runs = sorted(ledger.runs.values(), key=lambda run: (run.split == "test", run.name))
+    lines = [
+        NO_VERDICT,
+        f"It has finished {counted(sum(run.settled for run in runs), 'run')}. Their scores do not show that "
+        "any operator beats white noise. To go on, run its command again with this folder as --home.",
+    ]
+    (folder / UNFINISHED_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    metrics = [name for name in ("fid", "kid", SCORE) if any(run.final(name) is not None for run in runs)]
+    rows = [
+        [run.title, run.split, "unfinished" if run.state == "running" else run.state]
+        + ["" if (value := run.final(name)) is None else figure(value) for name in metrics]
+        for run in runs
+    ]
+    parts = [*(tag("p", line) for line in lines), table(["run", "split", "state", *metrics], *rows)]
+    (folder / PAGE_FILE).write_text(document(ledger.folder.name, parts), encoding="utf-8")
 
 
 def _copy_files(source: Path, target: Path) -> None:
-    """Copy all but the checkpoints and the lock. The copies are writable even if `source` is not."""
-    for path in source.rglob("*"):
-        if path.is_file() and (inner := path.relative_to(source)).parts[0] not in ("checkpoints", ".lock"):
-            (target / inner).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, target / inner)
-            (target / inner).chmod(path.stat().st_mode | stat.S_IWUSR)
+    for name in [*listing(source), *(log.name for log in source.glob("ray.log"))]:
+        copy_file(source / name, target / name)
 
 
 class _Copier:

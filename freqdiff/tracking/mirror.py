@@ -18,9 +18,10 @@ from freqdiff.report.page import PAGE_FILE
 from freqdiff.report.plots import weights_png
 from freqdiff.settings.presets import flatten
 from freqdiff.terminal import console
-from freqdiff.tracking.ledger import Ledger, size_in
+from freqdiff.tracking.ledger import LEDGER_FILE, Ledger, size_in
 from freqdiff.tracking.registry import BACKUP_FILE, Backup, restore
 from freqdiff.tracking.store import (
+    ARRIVED,
     BESIDE_TAG,
     VIEW,
     Store,
@@ -36,6 +37,7 @@ from freqdiff.training.records import Run
 SEARCH_TAG, RUN_TAG = "freqdiff.search", "freqdiff.run"
 PUBLISHED_TAG, PARENT_TAG, NOTE_TAG = "freqdiff.published", "mlflow.parentRunId", "mlflow.note.content"
 PARENT = "parent"
+NO_VERDICT = "This job is unfinished, and has no verdict yet."
 STATUS = {"running": "RUNNING", "complete": "FINISHED", "diverged": "FAILED", "failed": "FAILED"}
 RUNS_TABLE = json.dumps(
     {
@@ -109,10 +111,13 @@ class Mirror:
             self.edition = summary.edition
 
     def finish(self) -> None:
-        """Mirror the whole of a ledger whose job has ended."""
+        """Mirror the whole of a ledger whose job is not running here, whether or not it came to its end."""
         self.catch_up()
-        self.publish()
-        self.close("FINISHED")
+        if self.ledger.report.is_dir():
+            self.publish()
+        elif not has_ended(self.ledger) and not self.ledger.of_role("train"):
+            self.log(self.parent_id, tags={NOTE_TAG: NO_VERDICT})
+        self.close("FINISHED" if has_ended(self.ledger) else "KILLED")
 
     def is_active(self, run_id: str) -> bool:
         run = unless_missing(self.client.get_run, run_id)
@@ -234,21 +239,40 @@ def runs_of(client: Any, experiment_id: str, ledger: Ledger) -> list[Any]:
     return list({run.data.tags[RUN_TAG]: run for run in runs}.values())
 
 
-def rebuild_if_empty(store: Store) -> None:
-    """If a home's database was lost, rebuild its finished jobs and registered models from the ledgers."""
-    finished = [folder for folder in store.searches() if (folder / "report" / PAGE_FILE).exists()]
-    if not (finished and store.database and store.folder == store.home):
+def fill_from_ledgers(store: Store, running: Path | None = None) -> None:
+    """Record the ledgers that were copied into the home, and all of its ledgers if its database was lost."""
+    is_own = store.database and store.folder == store.home
+    folders = [f for f in store.searches() if is_own and f != running and _holds_work(f)]
+    if not (folders or store.arrivals()):
         return
     with store.lock():
-        if any(BESIDE_TAG in found.tags for found in store.connect().search_experiments(ACTIVE_AND_DELETED)):
-            return
+        experiments = store.connect().search_experiments(ACTIVE_AND_DELETED) if folders else []
+        lost = [] if any(BESIDE_TAG in found.tags for found in experiments) else folders
+        marks = {f: (f / ARRIVED).stat().st_mtime_ns for f in store.arrivals() if (f / LEDGER_FILE).exists()}
         # A damaged ledger must stop this before it starts, since only an empty database is rebuilt.
-        ledgers = list(map(Ledger.read, finished))
-        console.print(f"Rebuilding {store.database} from the ledgers.")
+        ledgers = list(map(Ledger.read, sorted({*lost, *marks})))
+        if lost:
+            console.print(f"Rebuilding {store.database} from the ledgers.")
         for ledger in ledgers:
             (mirror := Mirror(store, ledger)).finish()
             if (backup := ledger.folder / BACKUP_FILE).exists():
                 restore(mirror, Backup.read(backup).name, store)
+            # If more arrived meanwhile, the mark stays for the next call.
+            if (
+                ledger.folder in marks
+                and (ledger.folder / ARRIVED).stat().st_mtime_ns == marks[ledger.folder]
+            ):
+                (ledger.folder / ARRIVED).unlink()
+
+
+def has_ended(ledger: Ledger) -> bool:
+    """Return whether the job has left its report, or its model."""
+    return (ledger.report / PAGE_FILE).exists() or any(run.settled for run in ledger.of_role("train"))
+
+
+def _holds_work(folder: Path) -> bool:
+    has_runs = (folder / LEDGER_FILE).exists() and any(folder.glob("runs/*.json"))
+    return has_runs or (folder / "report" / PAGE_FILE).exists()
 
 
 def _key(name: str) -> str:
@@ -294,7 +318,7 @@ class Recorder:
         with self._lock:
             try:
                 if not self._mirror:
-                    rebuild_if_empty(self.store)
+                    fill_from_ledgers(self.store, running=self.ledger.folder)
                     self._mirror = Mirror(self.store, self.ledger)
                 self._mirror.catch_up()
                 result = action(self._mirror)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from freqdiff.errors import FreqdiffError, InputError, unknown
 from freqdiff.files import read_stamped, stamp, unstamped, write_json
@@ -29,6 +29,7 @@ from freqdiff.settings.sections import with_scheduler_as_ddpm
 from freqdiff.tracking.ledger import Ledger, size_in
 from freqdiff.tracking.store import Store, linked_to, unless_missing
 from freqdiff.training.model import MODEL_FILE, read_about
+from freqdiff.training.records import WHITE
 from freqdiff.user_code import names_a_file
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ MODEL_URI = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[\w-]+)|/(?P<vers
 BACKUP_FORMAT, BACKUP_FILE = ("registry", 1), "registry.json"
 ORIGIN_TAG, TESTS_TAG, DISPLACED_TAG = "freqdiff.origin", "freqdiff.tests", "freqdiff.displaced_version"
 HOST_TAG = "freqdiff.files_in_run"  # MLflow cannot change a version's source, so this tag names the new run.
+SAVED_TAG = "freqdiff.backed_up"  # a `Moment`, which travels with the backup to other machines
 WHITE_VERSION = "1"
 
 
@@ -89,7 +91,7 @@ def _load_registered(uri: str, store: Store) -> Operator:
         raise InputError(f"{uri!r} is not a model URI: write models:/NAME@best, @candidate or /VERSION.")
     name, alias, number = parts.groups()
     operator = _from_store(store, name, alias, number) if store.exists else None
-    if operator is None and (backup := Backup.latest(store, name)):
+    if operator is None and (backup := Backup.latest(store, name)) and backup.aliases:
         wanted = _number(backup.aliases, alias, number)
         operator = next(
             (_operator_in(v.contents(), v.tags) for v in backup.versions if v.number == wanted), None
@@ -105,6 +107,8 @@ def _load_registered(uri: str, store: Store) -> Operator:
 def _from_store(store: Store, name: str, alias: str | None, number: str | None) -> Operator | None:
     with store.reading() as client:
         if not (model := unless_missing(client.get_registered_model, name)) or not model.aliases:
+            return None
+        if store.arrivals() and (backup := Backup.latest(store, name)) and backup.is_ahead_of(model):
             return None
         wanted = _number(model.aliases, alias, number)
         if not (version := unless_missing(client.get_model_version, name, str(wanted))):
@@ -154,6 +158,22 @@ class Version:
         return {name: b64decode(text) for name, text in self.files.items()}
 
 
+class Moment(NamedTuple):
+    """When a model was backed up. A machine that missed the last change of `best` sorts as earlier."""
+
+    best_since: float = 0  # 0 for as long as white noise has never lost `best`
+    time: float = 0
+    best: str = ""  # the origin of the version that holds `best`, unless that is white noise
+
+    @classmethod
+    def of(cls, tags: Mapping[str, str]) -> Self:
+        return cls(*json.loads(tags.get(SAVED_TAG, "[]")))
+
+    def then(self, best: str) -> "Moment":
+        now = max(time.time(), self.time + 0.001)  # This machine's clock may be behind the last one's.
+        return Moment(self.best_since if best == self.best else now, now, best)
+
+
 @dataclass(frozen=True)
 class Backup:
     """A registered model as one search left it, with that search's versions and those that `best` needs."""
@@ -172,19 +192,39 @@ class Backup:
 
     @classmethod
     def latest(cls, store: Store, name: str) -> Self | None:
-        """Return the newest backup of a model, with the versions from all of its backups, or None."""
+        """Return the newest backup of a model, with the versions and tests from all of them, or None."""
         paths = [folder / BACKUP_FILE for folder in store.searches() if (folder / BACKUP_FILE).exists()]
-        backups = sorted((b for b in map(cls.read, paths) if b.name == name), key=lambda b: b.time)
+        backups = sorted((b for b in map(cls.read, paths) if b.name == name), key=lambda b: b.order)
         if not backups:
             return None
-        versions = {version.tags[ORIGIN_TAG]: version for backup in backups for version in backup.versions}
-        return replace(backups[-1], versions=sorted(versions.values(), key=lambda v: v.number))
+        newest = next((backup for backup in backups[::-1] if backup.aliases), backups[-1])
+        versions: dict[str, Version] = {}
+        for version in (version for backup in [newest, *backups[::-1]] for version in backup.versions):
+            # Machines that did not know of each other may have given one number to two versions.
+            taken = {kept.number for kept in versions.values()}
+            number = max(taken) + 1 if version.number in taken else version.number
+            versions.setdefault(version.tags[ORIGIN_TAG], replace(version, number=number))
+        tags = newest.tags | {TESTS_TAG: _all_tests(*(backup.tags for backup in backups))}
+        return replace(newest, tags=tags, versions=sorted(versions.values(), key=lambda v: v.number))
+
+    @property
+    def order(self) -> tuple[Moment, float]:
+        """Return a key that sorts later backups last. Those of earlier releases have only a time."""
+        return Moment.of(self.tags), self.time
+
+    def is_ahead_of(self, model: Any) -> bool:
+        """Return whether this was made later than `model` knows of, which means on another machine."""
+        return Moment.of(self.tags) > Moment.of(model.tags)
 
 
 def back_up(mirror: "Mirror", name: str) -> None:
     client, ledger = mirror.client, mirror.ledger
     model, versions = client.get_registered_model(name), versions_of(client, name)
     aliases = {alias: int(number) for alias, number in model.aliases.items()}
+    winners = {int(v.version): v.tags[ORIGIN_TAG] for v in versions if v.tags["operator"] != WHITE}
+    moment = Moment.of(model.tags).then(winners.get(aliases.get(BEST, 0), ""))
+    tags = model.tags | {SAVED_TAG: json.dumps(moment)}
+    client.set_registered_model_tag(name, SAVED_TAG, tags[SAVED_TAG])
     own = [
         v
         for v in versions
@@ -196,7 +236,7 @@ def back_up(mirror: "Mirror", name: str) -> None:
         for v in versions
         if str(v.version) in needed
     ]
-    backup = Backup(name, dict(model.tags), model.description or "", aliases, kept, time.time())
+    backup = Backup(name, tags, model.description or "", aliases, kept, moment.time)
     write_json(ledger.folder / BACKUP_FILE, stamp(*BACKUP_FORMAT, asdict(backup)))
 
 
@@ -204,9 +244,11 @@ def restore(mirror: "Mirror", name: str, store: Store) -> None:
     """Repair a registered model from the ledgers of `store`. Files of a lost run move to the parent run."""
     client, backup = mirror.client, Backup.latest(store, name)
     model = unless_missing(client.get_registered_model, name)
-    # Existing aliases are left alone, because users or other homes may have moved them since the backup.
-    if backup and not (model and model.aliases):
-        _register_again(mirror, backup, model or client.create_registered_model(name, backup.tags))
+    # Only a later backup moves existing aliases, because users or other homes may have moved them since.
+    if backup and (not (model and model.aliases) or (backup.aliases and backup.is_ahead_of(model))):
+        _register_again(mirror, backup, model or client.create_registered_model(name))
+    elif backup and (tests := _all_tests(backup.tags, model.tags)) != _all_tests(model.tags):
+        client.set_registered_model_tag(name, TESTS_TAG, tests)
     for version in versions_of(client, name):
         present = _sizes(client, version)
         files = kept_files(version, store, backup) if backup or OPERATOR_FILE not in present else {}
@@ -273,12 +315,19 @@ def _register_again(mirror: "Mirror", backup: Backup, model: Any) -> None:
     }
     if missing := set(backup.aliases.values()) - numbers.keys():
         raise FreqdiffError(f"cannot restore {name}: its version {min(missing)} was not made by freqdiff.")
-    tests = json.loads(backup.tags.get(TESTS_TAG, "{}")) | json.loads(model.tags.get(TESTS_TAG, "{}"))
-    for key, value in (backup.tags | {TESTS_TAG: json.dumps(tests)}).items():
-        client.set_registered_model_tag(name, key, value)
     client.update_registered_model(name, linked_to(run_id, backup.description))
     for alias, number in sorted(backup.aliases.items()):
         client.set_registered_model_alias(name, alias, numbers[number])
+    tags = backup.tags | {TESTS_TAG: _all_tests(backup.tags, model.tags)}
+    # The time goes last, so that an interrupted restore is made again.
+    for key in sorted(tags, key=lambda key: key == SAVED_TAG):
+        client.set_registered_model_tag(name, key, tags[key])
+
+
+def _all_tests(*tags: Mapping[str, str]) -> str:
+    """Return the tests that any of these models' tags lists, as the value of one tag."""
+    lists = (json.loads(some.get(TESTS_TAG, "{}")) for some in tags)
+    return json.dumps({test: number for tests in lists for test, number in tests.items()}, sort_keys=True)
 
 
 def _upload(mirror: "Mirror", version: Any, files: Mapping[str, bytes]) -> None:

@@ -35,6 +35,7 @@ UNLESS_SET = {
 CREDENTIALS = "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
 
 BESIDE_TAG = "freqdiff.artifacts_beside_database"
+ARRIVED = ".arrived"  # marks a ledger that was copied from elsewhere, until MLflow has caught up with it
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class Store:
     def searches(self) -> list[Path]:
         """Return the folders of the ledgers that this store can be repaired from."""
         return sorted({folder for root in (self.home, self.folder) for folder in root.glob("searches/*/")})
+
+    def arrivals(self) -> list[Path]:
+        """Return the folders of the copied ledgers that this store has yet to catch up with."""
+        return sorted(mark.parent for mark in self.home.glob(f"searches/*/{ARRIVED}"))
 
     def require_existing(self) -> None:
         if not self.exists:

@@ -6,16 +6,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import is_writable
 from freqdiff.system import ending_new_children
-from freqdiff.tracking.mirror import rebuild_if_empty
-from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, VIEW, Store, quiet_mlflow
+from freqdiff.tracking.mirror import fill_from_ledgers
+from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, VIEW, Store, quiet_mlflow, store_errors
 
 HOST, USUAL_PORT = "127.0.0.1", 5000
+SECONDS_BETWEEN_LOOKS = 3
 
 
 def links(store: Store, address: str) -> dict[str, str]:
@@ -29,22 +31,47 @@ def links(store: Store, address: str) -> dict[str, str]:
         for found in experiments
         if f"mlflow.sharedViewState.{VIEW}" in found.tags
     }
+    # A data set gets its experiment when its first run starts.
+    runs = runs or {"Experiments": f"{address}/#/experiments{view}"}
     return runs | {"Best operators": f"{address}/#/models{view}"}
 
 
+@dataclass(frozen=True)
+class Server:
+    process: subprocess.Popen[bytes]
+    store: Store
+    address: str
+
+
 @contextmanager
-def serving(store: Store, port: int | None) -> Iterator[tuple[subprocess.Popen[bytes], dict[str, str]]]:
-    """Yield the server, once it answers, and its links."""
-    if not store.exists and store.searches() and is_writable(store.folder):
-        with quiet_mlflow():
-            rebuild_if_empty(store)
+def serving(store: Store, port: int | None) -> Iterator[Server]:
+    """Yield the server, once it answers. A home with no record gets an empty one, which jobs then fill."""
+    port = free_port(port)
+    if is_writable(store.folder) and (not store.exists or store.arrivals()):
+        with quiet_mlflow(), store.lock():
+            fill_from_ledgers(store)
+            store.connect()
     store.require_existing()
-    with store.writable() as served, _server(served, free_port(port)) as found:
-        yield found
+    with store.writable() as served, _server(served, port) as server:
+        yield server
+
+
+def new_links(server: Server) -> Iterator[dict[str, str]]:
+    """Yield the links, and then each new one, until the server stops. Record ledgers that are copied in."""
+    yield (shown := links(server.store, server.address))
+    while server.process.poll() is None:
+        time.sleep(SECONDS_BETWEEN_LOOKS)
+        with quiet_mlflow(), suppress(FreqdiffError, *store_errors()):  # A job may be keeping the store busy.
+            if server.store.arrivals():
+                fill_from_ledgers(server.store)
+            found = links(server.store, server.address)
+            if new := {title: link for title, link in found.items() if title not in shown}:
+                shown = shown | new
+                yield new
 
 
 @contextmanager
-def _server(store: Store, port: int) -> Iterator[tuple[subprocess.Popen[bytes], dict[str, str]]]:
+def _server(store: Store, port: int) -> Iterator[Server]:
     command = [
         sys.executable,
         "-m",
@@ -68,9 +95,8 @@ def _server(store: Store, port: int) -> Iterator[tuple[subprocess.Popen[bytes], 
     log_path = store.folder / "ui.log"
     with ending_new_children(), log_path.open("wb") as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
-        found = links(store, f"http://{HOST}:{port}")
         _wait_for(server, port, log_path)
-        yield server, found
+        yield Server(server, store, f"http://{HOST}:{port}")
 
 
 def free_port(wanted: int | None) -> int:
