@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 from typer import Argument, Context, Exit, Option, Typer
 
 from freqdiff.cli import summary
-from freqdiff.cli.flags import as_typed, job_options, typed_settings, with_shared_flags
+from freqdiff.cli.flags import as_typed, job_options, typed_settings, typed_storage, with_shared_flags
 from freqdiff.cli.summary import report
 from freqdiff.data.sources.catalog import NAMED_SETS
 from freqdiff.errors import FreqdiffError
@@ -19,6 +19,7 @@ from freqdiff.terminal import console
 if TYPE_CHECKING:
     from freqdiff.remote.connection import Head
     from freqdiff.remote.forward import Outcome
+    from freqdiff.tracking.store import Store
 
 
 app = Typer(
@@ -36,6 +37,9 @@ FAMILY_HELP = (
 )
 Dataset = Annotated[
     str, Option(metavar="NAME|PATH", help=f"{', '.join(NAMED_SETS)}, hf:OWNER/NAME, or your own images.")
+]
+Stored = Annotated[
+    str | None, Option(metavar="s3://...", help="First take the searches that jobs kept under this storage.")
 ]
 
 
@@ -203,8 +207,9 @@ def export(
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Which search. Default: the latest.")
     ] = None,
+    storage: Stored = None,
 ) -> None:
-    """Copy a finished search into a folder that opens anywhere, or write MODEL as a diffusers folder."""
+    """Copy a search into a folder that opens anywhere, or write MODEL as a diffusers folder."""
     if model:
         from freqdiff.commands.sample import save_pipeline
 
@@ -213,11 +218,12 @@ def export(
         return
     if head := _head_for(context):
         _export_from_head(context, head, out)
-    from freqdiff.tracking.export import export_search
-    from freqdiff.tracking.store import Store
+    from freqdiff.tracking.export import UNFINISHED_FILE, export_search
 
-    name = export_search(Store.of(context.params["home"]), name, out.expanduser())
-    report(context.params, summary.of_export(name, out), {"name": name, "out": str(out.absolute())})
+    name = export_search(_store(context), name, out.expanduser())
+    finished = not (out.expanduser() / UNFINISHED_FILE).exists()
+    content = {"name": name, "finished": finished, "out": str(out.absolute())}
+    report(context.params, summary.of_export(name, finished, out), content)
 
 
 @app.command()
@@ -227,25 +233,36 @@ def ui(
     port: Annotated[
         int | None, Option(min=0, max=65535, metavar="N", help="Default: 5000, or a free one.")
     ] = None,
+    storage: Stored = None,
 ) -> None:
     """Serve the MLflow UI on this machine, or through a tunnel from the head, and print the links to open."""
     if head := _head_for(context):
         _tunnel(context, head, port)
     from freqdiff.remote.jobs import end_with_connection
-    from freqdiff.tracking.store import Store
-    from freqdiff.tracking.ui import links, serving
+    from freqdiff.tracking.ui import links, new_links, serving
 
     if context.params["relay"]:
         end_with_connection()
-    store = Store.of(context.params["home"])
+    store = _store(context)
     if store.is_server:
         print(summary.of_links(links(store, store.uri.rstrip("/"))))
         return
-    with serving(store, port) as (server, found):
-        print(summary.of_links(found), flush=True)
-        console.print("Ctrl-C stops the server.")
-        server.wait()
+    with serving(store, port) as server:
+        console.print(f"Showing {store.folder}. Runs appear as they start. Ctrl-C stops the server.")
+        for found in new_links(server):
+            print(summary.of_links(found), flush=True)
     raise FreqdiffError(f"the MLflow server stopped by itself: see {store.folder / 'ui.log'}.")
+
+
+def _store(context: Context) -> "Store":
+    """Return the store that `ui` or `export` reads, with whatever --storage holds added to its home."""
+    from freqdiff.tracking.storage import Storage
+    from freqdiff.tracking.store import Store
+
+    store = Store.of(context.params["home"])
+    if storage := context.params["storage"]:
+        Storage(storage).restore(store.home, with_model_of=context.params.get("name") or "")
+    return store
 
 
 def _perform(context: Context, job: Any, summarise: Callable[[Any, dict[str, Any]], str]) -> None:
@@ -274,8 +291,8 @@ def _head_for(context: Context) -> "Head | None":
 def _forward(context: Context, head: "Head", out: Path | None = None) -> NoReturn:
     from freqdiff.remote.forward import run_job
 
-    given = as_typed(context, "out", "json")
-    _end(context, run_job(head, str(context.command.name), given, out and out.expanduser()))
+    command, given = str(context.command.name), as_typed(context, "out", "json")
+    _end(context, run_job(head, command, given, out and out.expanduser(), typed_storage(context)))
 
 
 def _export_from_head(context: Context, head: "Head", out: Path) -> NoReturn:
@@ -283,7 +300,7 @@ def _export_from_head(context: Context, head: "Head", out: Path) -> NoReturn:
 
     outcome = bring_export(head, as_typed(context, "out", "json"), out.expanduser())
     if not outcome.status:
-        text = summary.of_export(outcome.content["name"], out)
+        text = summary.of_export(outcome.content["name"], outcome.content["finished"], out)
         report(context.params, text, outcome.content | {"out": str(out.absolute())})
     raise Exit(outcome.status)
 
@@ -300,13 +317,14 @@ def stop(
     context: Context,
     job: Annotated[str | None, Argument(metavar="[JOB]", help="Needed only if several are running.")] = None,
 ) -> None:
-    """Stop a search, comparison or training that runs on the cluster."""
+    """Stop a job that runs on the cluster, and copy its record here."""
     from freqdiff.remote import jobs
     from freqdiff.remote.forward import stop_job
 
     if head := _head_for(context):
-        _end(context, stop_job(head, job))
-    report(context.params, jobs.stop(job), {})
+        _end(context, stop_job(head, as_typed(context)))
+    text, home = jobs.stop(job)
+    report(context.params, text, {"home": home})
 
 
 @app.command(hidden=True)
@@ -318,6 +336,14 @@ def attach(job: str, fingerprint: str, words: list[str]) -> None:
     if fingerprint != code_fingerprint():
         console.print("note: the cluster's copy of freqdiff differs from yours. `ray up` again to update it.")
     raise Exit(jobs.attach(job, [*jobs.FREQDIFF, *words]))
+
+
+@app.command(hidden=True)
+def receive(incoming: Path, home: Path) -> None:
+    """On the head: take the ledgers that another machine sent."""
+    from freqdiff.remote import record
+
+    record.receive(incoming, home)
 
 
 def _end(context: Context, outcome: "Outcome") -> NoReturn:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, cast
 
 from typer import Context, Option
 
+from freqdiff.errors import InputError
 from freqdiff.settings.options import FOLLOWING_A_CLUSTER, ON_IMAGES, OPTIONS, Flag, Options, spelling_of
 
 Command = Callable[..., None]
@@ -46,14 +47,15 @@ def with_shared_flags(command: Command) -> Command:
     return with_flags
 
 
-def as_typed(context: Context, *but: str) -> list[tuple[str, str | None]]:
-    """Return the flags given, except `but`, in a fixed order. A switch has the value None."""
-    given: list[tuple[str, str | None]] = []
-    for flag in context.command.params:
-        values = context.params[str(flag.name)] if flag.name not in but else None
+def as_typed(context: Context, *but: str) -> list[tuple[str | None, str | None]]:
+    """Return what was given, except `but`, in a fixed order. A switch has no value, an argument no flag."""
+    given: list[tuple[str | None, str | None]] = []
+    for parameter in context.command.params:
+        flag = parameter.opts[0] if parameter.param_type_name == "option" else None
+        values = context.params[str(parameter.name)] if parameter.name not in but else None
         for value in values if isinstance(values, list | tuple) else [values]:
             if value is not None and value is not False:
-                given.append((flag.opts[0], None if value is True else str(value)))
+                given.append((flag, None if value is True else str(value)))
     return given
 
 
@@ -73,6 +75,17 @@ def typed_settings(context: Context) -> dict[str, Any]:
     file = context.params.get("settings")
     from_file = read_settings_file(Path(file).expanduser()) if file else {}
     return from_file | parse_assignments(context.params.get("set") or [])
+
+
+def typed_storage(context: Context) -> str | None:
+    """Return the storage that a flag or a setting names."""
+    from freqdiff.settings.presets import flatten, parse_assignments
+
+    try:
+        settings = typed_settings(context)
+    except InputError:  # The settings file may exist only on the head.
+        settings = parse_assignments(context.params.get("set") or [])
+    return context.params["storage"] or flatten(settings).get("run.storage")
 
 
 def job_options(context: Context) -> Options:

@@ -137,8 +137,9 @@ def of_fetch(result: Fetch, flags: Flags) -> str:
     return f"Copy {result.to} to the other machine, and pass it there as --data-dir."
 
 
-def of_export(name: str, out: Path) -> str:
-    return f"Exported {name} to {out}.\n\nNext\n  {shlex.join(_ui({'home': out, 'local': True}))}"
+def of_export(name: str, finished: bool, out: Path) -> str:
+    state = "" if finished else " It is unfinished, and has no verdict yet."
+    return f"Exported {name} to {out}.{state}\n\nNext\n  {shlex.join(_ui({'home': out, 'local': True}))}"
 
 
 def of_links(links: Mapping[str, str]) -> str:

@@ -32,6 +32,7 @@ _IDENTITY = "cluster_name", "file_mounts"
 _USUAL_KEYS = {"aws": "ray-autoscaler_", "gcp": "ray-autoscaler_gcp_"}
 
 SSH_FAILED = 255
+FILES_VANISHED = 24  # rsync's status when a running job removes a file that it had listed
 SECONDS_FOR_THE_PROVIDER = 60
 # Commands run in the same shell as Ray's. Its start-up output is dropped, and it never parses the arguments.
 IN_A_SHELL = ["bash", "--login", "-i", "-c", 'source ~/.bashrc; cd; exec "$@" >&3 2>&4', "bash"]
@@ -139,13 +140,16 @@ class Head:
             self.command(words), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
         )
 
-    def send(self, source: Path, folder: str) -> None:
-        """Put a file or folder, under its own name, into `folder` on the head."""
+    def send(self, sources: Sequence[Path], folder: str, but: Sequence[str] = ()) -> None:
+        """Put files or folders, under their own names, into `folder` on the head."""
         self.run("mkdir", "-p", folder)
-        self._rsync("--copy-links", "--delete", str(source), f"{self.login}:{folder}/")
+        self._rsync(but, "--copy-links", *map(str, sources), f"{self.login}:{folder}/")
 
-    def bring(self, folder: str, to: Path) -> None:
-        self._rsync(f"{self.login}:{folder}/", str(to))
+    def bring(self, folder: str, to: Path, but: Sequence[str] = ()) -> None:
+        """Make `to` a copy of a folder on the head, without the files that match the patterns in `but`."""
+        # Versions of rsync quote a remote path differently, so the head's shell enters the folder.
+        enter = f"--rsync-path=cd -- {shlex.quote(folder)} && rsync"
+        self._rsync(but, enter, f"{self.login}:./", str(to))
 
     def check(self) -> None:
         probe = self.command(["python", "-P", "-c", "import freqdiff"])
@@ -162,10 +166,11 @@ class Head:
     def _ssh(self) -> list[str]:
         return ["ssh", *self.ssh_options, "-o", "LogLevel=ERROR"]
 
-    def _rsync(self, *arguments: str) -> None:
-        command = ["rsync", "--recursive", "--times", "--rsh", shlex.join(self._ssh), *arguments]
+    def _rsync(self, but: Sequence[str], *arguments: str) -> None:
+        command = ["rsync", "--recursive", "--times", "--delete", "--rsh", shlex.join(self._ssh)]
+        command += [*(f"--exclude={pattern}" for pattern in but), *arguments]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-        if done.returncode:
+        if done.returncode not in (0, FILES_VANISHED):
             cause = shorten(done.stderr, 250)
             raise FreqdiffError(f"cannot copy between this machine and cluster {self.cluster}: {cause}")
 

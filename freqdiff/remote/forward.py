@@ -6,7 +6,8 @@ import random
 import shlex
 import subprocess
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -16,17 +17,20 @@ from freqdiff.errors import FreqdiffError
 from freqdiff.files import digest, folder_atomically, require_empty
 from freqdiff.remote.connection import CHECKOUT, SSH_FAILED, Head
 from freqdiff.remote.jobs import FOLDER, FREQDIFF
+from freqdiff.remote.record import Record
 from freqdiff.settings.options import OPTIONS, spelling_of
 from freqdiff.terminal import console
-from freqdiff.tracking.store import DEFAULT_HOME
+from freqdiff.tracking.copies import copy_folder
 from freqdiff.tracking.ui import HOST, free_port
+from freqdiff.training.model import MODEL_FILE
 from freqdiff.user_code import FUNCTION, names_a_file
 
-Flags = Sequence[tuple[str, str | None]]  # (flag, value) pairs, where a switch has the value None
+# These are (flag, value) pairs. A switch has no value, and a positional argument has no flag.
+Flags = Sequence[tuple[str | None, str | None]]
 UNCLAIMED_PORTS = range(20_000, 30_000)  # above Ray's worker ports, and below the kernel's ephemeral ports
 
 COPIED = {spelling_of(name): flag.copied for name, flag in OPTIONS.items() if flag.copied}
-COPIED |= {"--dataset": "by place", "--space": "by content", "--operator": "by content"}
+COPIED |= {"--dataset": "by place", "--space": "by content", "--operator": "by content", "--out": "by place"}
 FUNCTION_FLAGS = "--family", "--operator", "--set"
 
 
@@ -39,76 +43,110 @@ class Outcome:
     content: dict[str, Any] = field(default_factory=dict)
 
 
-def run_job(head: Head, command: str, flags: Flags, out: Path | None) -> Outcome:
+def run_job(head: Head, command: str, flags: Flags, out: Path | None, storage: str | None = None) -> Outcome:
     """Start a job on the head, or attach if the same command already did. Copy its output to `out`."""
-    if out:
+    # As in a local run, `train` checks a model that is already there, and prints its scores.
+    has_model = bool(out and command == "train" and (out / MODEL_FILE).is_file())
+    if out and not has_model:
         require_empty(out)
-    words, local_paths = _send_inputs(head, flags)
-    same_anywhere = [word for word in words if not word.startswith("--cluster=")]
-    job = digest(command, same_anywhere, out and str(out.resolve()))[:8]
-    if out:
-        local_paths[made := f"{FOLDER}/{job}/model"] = out
-        words.append(f"--out={made}")
+    record, is_dry = _record(head, flags), "--dry-run" in dict(flags)
+    record.require_room()
+    record.send(with_models=command == "train" and not has_model)
+    flags, local_paths = _send_inputs(head, [*flags, ("--out", str(out))] if has_model else flags)
+    # Any other command's output is its report, which comes home with the record.
+    model = out if command == "train" and not has_model else None
+    same_anywhere = [pair for pair in flags if pair[0] != "--cluster"]
+    job = digest(command, same_anywhere, model and str(model.resolve()))[:8]
+    if model:
+        local_paths[made := f"{FOLDER}/{job}/model"] = model
+        flags = [*flags, ("--out", made)]
     console.print(f"Job {job} runs on the head. Ctrl-C only detaches; `freqdiff stop {job}` stops it.")
     carries_on = f"Job {job} carries on without this machine, and the same command attaches again."
+    if not is_dry:
+        console.print(f"Its record is copied to {record.home.absolute()} while you are attached.")
+        console.print(unattended := _where_later_work_is(storage))
+        carries_on += f" {unattended}"
     try:
-        done = head.run(*FREQDIFF, "attach", job, code_fingerprint(), "--", command, *words, "--relay")
+        with nullcontext() if is_dry else record.following():
+            done = head.run(*FREQDIFF, "attach", job, code_fingerprint(), "--", command, *_words(flags))
     except BaseException:
         console.print(carries_on)
         raise
     if done.returncode == SSH_FAILED:
         raise FreqdiffError(f"lost the connection to cluster {head.cluster}. {carries_on}")
     outcome = _outcome(head, done, local_paths)
-    if not outcome.status and "--dry-run" not in words:
-        if out:
-            _bring(head, made, out)
-        outcome = _with_local_files(head, outcome, out)
-        if not out:
-            console.print(
-                "The record is on the head, and `ray down` destroys it: `freqdiff export` brings it here."
-            )
-    return outcome
+    if outcome.status or is_dry:
+        return outcome
+    if model:
+        _bring(head, made, model)
+    return _with_local_files(record, outcome, out)
 
 
 def bring_export(head: Head, flags: Flags, out: Path) -> Outcome:
     require_empty(out)
+    (record := _record(head, flags)).send()
     made = f"{FOLDER}/export-{uuid.uuid4().hex}"
-    outcome = _outcome(head, head.run(*FREQDIFF, "export", *_words(flags), f"--out={made}", "--relay"), {})
+    outcome = _outcome(head, head.run(*FREQDIFF, "export", *_words([*flags, ("--out", made)])), {})
     if not outcome.status:
         _bring(head, made, out)
         head.run("rm", "-r", made)
+        record.fetch()
     return outcome
 
 
-def stop_job(head: Head, job: str | None) -> Outcome:
-    return _outcome(head, head.run(*FREQDIFF, "stop", "--relay", "--", *filter(None, [job])), {})
+def stop_job(head: Head, flags: Flags) -> Outcome:
+    outcome = _outcome(head, head.run(*FREQDIFF, "stop", *_words(flags)), {})
+    if not outcome.status:
+        (record := Record(head, outcome.content.pop("home", None))).fetch()
+        record.describe()
+    return outcome
 
 
 def serve_ui(head: Head, flags: Flags, port: int | None) -> int:
     """Serve the UI on the head's loopback for as long as the SSH tunnel lasts. Return the exit status."""
     here, there = free_port(port), random.choice(UNCLAIMED_PORTS)
-    words = [*FREQDIFF, "ui", *_words(flags), f"--port={there}", "--relay"]
+    (record := _record(head, flags)).send()
+    words = [*FREQDIFF, "ui", *_words([*flags, ("--port", str(there))])]
     command = head.command(words, ["-L", f"{HOST}:{here}:{HOST}:{there}"])
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as ssh:
+    with (
+        record.following(),
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as ssh,
+    ):
         for line in ssh.stdout or []:
             print(line.replace(f"{HOST}:{there}/", f"{HOST}:{here}/"), end="", flush=True)
     return _status(head, ssh.returncode)
 
 
-def _send_inputs(head: Head, flags: Flags) -> tuple[list[str], dict[str, Path]]:
+def _record(head: Head, flags: Flags) -> Record:
+    return Record(head, dict(flags).get("--home"))
+
+
+def _where_later_work_is(storage: str | None) -> str:
+    if storage:
+        return f"While you are detached, its work is also kept under {storage}."
+    return (
+        "Work that it finishes while you are detached exists only on the head, and `ray down` destroys it: "
+        "attach again first, or start jobs with --storage."
+    )
+
+
+def _send_inputs(head: Head, flags: Flags) -> tuple[Flags, dict[str, Path]]:
     """Copy local inputs to the head. Return the rewritten flags, and the local path of each copy."""
     moved, local_paths = [], {}
     for flag, value in flags:
-        if value is not None and (found := Input.named_by(flag, value)):
+        if flag and value is not None and (found := Input.named_by(flag, value)):
             console.print(f"Copying {value} to the head.")
-            head.send(found.source, found.folder)
+            head.send([found.source], found.folder)
             local_paths[found.on_head], value = Path(value), found.on_head
         moved.append((flag, value))
-    return _words(moved), local_paths
+    return moved, local_paths
 
 
-def _words(flags: Iterable[tuple[str, str | None]]) -> list[str]:
-    return [flag if value is None else f"{flag}={value}" for flag, value in flags]
+def _words(flags: Flags) -> list[str]:
+    """Return a forwarded command's words. Arguments follow `--`, so that none is taken for a flag."""
+    options = [flag if value is None else f"{flag}={value}" for flag, value in flags if flag]
+    arguments = [str(value) for flag, value in flags if not flag]
+    return [*options, "--relay", *(["--", *arguments] if arguments else [])]
 
 
 def _outcome(head: Head, done: subprocess.CompletedProcess[str], local_paths: dict[str, Path]) -> Outcome:
@@ -127,15 +165,19 @@ def _status(head: Head, status: int) -> int:
     return status
 
 
-def _with_local_files(head: Head, outcome: Outcome, out: Path | None) -> Outcome:
-    """Copy the result's report from the head, and rewrite the result's paths to point at the copy."""
+def _with_local_files(record: Record, outcome: Outcome, out: Path | None) -> Outcome:
+    """Rewrite the result's paths to point at this machine's copy of its report, which is `out` if given."""
     if not (named := outcome.content.get("report") or next(iter(outcome.content.get("files", [])), None)):
         return outcome
     there = PurePosixPath(named).parent
-    here = (out or Path(DEFAULT_HOME, "from-cluster", there.parent.name)).absolute()
-    if not out:
-        here.mkdir(parents=True, exist_ok=True)
-        head.bring(str(there), here)
+    if record.fault or there.parent.name not in record.places:
+        raise FreqdiffError(
+            "the job has finished, but its report did not reach this machine: run this again."
+        )
+    here = record.places[there.parent.name].absolute() / there.name
+    if out:
+        copy_folder(here, out)
+        here = out.absolute()
     content = json.dumps(outcome.content).replace(json.dumps(str(there))[:-1], json.dumps(str(here))[:-1])
     return Outcome(0, outcome.text.replace(str(there), str(here)), json.loads(content))
 

@@ -57,20 +57,21 @@ def running() -> dict[str, psutil.Process]:
     return found
 
 
-def stop(job: str | None) -> str:
-    """Interrupt a job as Ctrl-C would, and wait for it. `job` may be None if only one is running."""
+def stop(job: str | None) -> tuple[str, str | None]:
+    """Interrupt a job as Ctrl-C would, and wait. Return what happened, and the job's --home, if any."""
     jobs = running()
     if not jobs:
-        return "No job is running."
+        return "No job is running.", None
     if job is None and len(jobs) == 1:
         [job] = jobs
     if job not in jobs:
         choices = "; ".join(f"{name} ({_purpose(process)})" for name, process in jobs.items())
         raise InputError(f"name one of the running jobs: {choices}.")
+    homes = [word.removeprefix("--home=") for word in jobs[job].cmdline() if word.startswith("--home=")]
     for driver in jobs[job].children():
         driver.terminate()
     jobs[job].wait()
-    return f"Stopped job {job}. The command that started it resumes it."
+    return f"Stopped job {job}. The command that started it resumes it.", next(iter(homes), None)
 
 
 def end_with_connection() -> None:

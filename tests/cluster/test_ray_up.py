@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 from huggingface_hub.constants import HF_HOME
 
+from freqdiff.experiments.selective import Table2
 from freqdiff.files import write_json
 from freqdiff.schema import read_yaml
-from tests.cluster.hosts import ADDRESSES, HELPERS, OFFLINE, network
+from tests.cluster.hosts import ADDRESSES, HELPERS, HOME, OFFLINE, network
 from tests.servers import wait_until
 from tests.support import ROOT, TINY
 
@@ -30,6 +31,17 @@ SEARCH = [
     "power_law",
     "--trials",
     "2",
+    *SMALL,
+]
+TRAIN = [
+    "freqdiff",
+    "train",
+    "--dataset",
+    "my images.npy",
+    "--operator",
+    "op.json",
+    "--out",
+    "my model",
     *SMALL,
 ]
 S3 = f"http://{ADDRESSES['laptop']}:9000"
@@ -93,6 +105,21 @@ def worker(hosts):
     return hosts[2]
 
 
+@pytest.fixture(scope="class")
+def ui(hosts):
+    """It is started before any search, and serves until a test interrupts it."""
+    return hosts[0].start("freqdiff", "ui")
+
+
+def runs_in(host):
+    paths = host.home.glob("freqdiff-runs/searches/*/runs/*.json")
+    return {str(path.relative_to(host.home)): path.read_text() for path in paths}
+
+
+def as_after_ray_down_and_up(head):
+    head.run("rm", "-r", "freqdiff-runs", "freqdiff-jobs")
+
+
 def wait_for(process, text, stream="err"):
     file = getattr(process, stream)
     wait_until(lambda: process.poll() is not None or re.search(text, file.read_text()), seconds=400)
@@ -116,11 +143,17 @@ class TestWorkersFromZero:
         assert shipped == {"freqdiff", "jobs", "search_spaces", "pyproject.toml", "README.md", "versions.txt"}
         assert not (worker.home / "freqdiff").exists()
 
+    def test_the_ui_serves_before_any_search(self, laptop, ui):
+        address = wait_for(ui, r"Experiments: (http://127.0.0.1:5000)/", "out")[1]
+        assert http_status(laptop, f"{address}/api/2.0/mlflow/experiments/search?max_results=9") == "200"
+
     def test_the_plain_search_outlives_ctrl_c_and_a_closed_laptop(self, laptop, head, worker):
         first = laptop.start(*SEARCH)
         wait_for(first, "Starting mnist")
         assert interrupt(first) == 130
-        assert re.search("Using cluster freqdiff.*carries on", first.err.read_text(), re.DOTALL)
+        assert re.search(
+            "Using cluster freqdiff.*carries on.*only on the head", first.err.read_text(), re.DOTALL
+        )
 
         second = laptop.start(*SEARCH)
         wait_for(second, "Attaching to job")
@@ -132,12 +165,12 @@ class TestWorkersFromZero:
         assert [trial["state"] for trial in json.loads(out)["trials"]] == ["complete"] * 2
         assert (head.home / "freqdiff-runs/mlflow.db").exists()
         assert (worker.home / "freqdiff/versions.txt").read_text() == "head\n"
-        assert not [*laptop.home.glob("freqdiff-runs/searches"), *laptop.home.glob(".cache/freqdiff")]
+        assert [path.name for path in laptop.home.glob(".cache/freqdiff/*")] == ["records"]
+        assert runs_in(laptop) == runs_in(head) != {}
         laptop.run("test", "-s", json.loads(out)["operator_file"])
         assert not [*head.disk.rglob("pwned"), *laptop.disk.rglob("pwned")]
 
-    def test_the_ui_comes_through_a_tunnel_and_ends_with_it(self, laptop, head):
-        ui = laptop.start("freqdiff", "ui")
+    def test_the_ui_comes_through_a_tunnel_and_ends_with_it(self, laptop, head, ui):
         address = wait_for(ui, r"Runs on .*(http://127.0.0.1:5000)/", "out")[1]
         runs = laptop.run("curl", "-sf", f"{address}/api/2.0/mlflow/experiments/search?max_results=9")[0]
         assert "mnist-5k" in runs
@@ -157,10 +190,49 @@ class TestWorkersFromZero:
             laptop.home / "my images.npy", np.random.default_rng(0).integers(0, 256, (400, 16, 16), np.uint8)
         )
         laptop.run("python", "-c", "import freqdiff as f; f.save_operator(f.PowerLaw(alpha=-0.5), 'op.json')")
-        flags = ["--dataset", "my images.npy", "--operator", "op.json", "--out", "my model", *SMALL]
-        out, _ = laptop.run("freqdiff", "train", *flags)
+        out, _ = laptop.run(*TRAIN)
         assert "freqdiff evaluate 'my model' --dataset 'my images.npy'" in out
         assert json.loads((laptop.home / "my model/operator.json").read_text())["parameters"]["alpha"] == -0.5
+        assert laptop.run(*TRAIN)[0] == out
+
+    def test_a_new_head_trains_nothing_that_had_finished(self, laptop, head):
+        before, weights = runs_in(laptop), laptop.home / "my model/weights.safetensors"
+        trained = weights.read_bytes()
+        as_after_ray_down_and_up(head)
+        laptop.run("rm", "-r", "my model")
+        out, err = laptop.run(*SEARCH, "--trials", "3", "--json")
+        assert re.findall(r"trial \d(?=:)", err) == ["trial 2"]
+        assert len(json.loads(out)["trials"]) == 3
+        laptop.run(*TRAIN)
+        assert weights.read_bytes() == trained
+        assert before.items() < runs_in(head).items()
+        assert len(runs_in(laptop)) == len(before) + 1
+
+    def test_a_comparison_comes_home(self, laptop):
+        operators = ["--operator", "white", "--operator", "op.json", "--seeds", "2"]
+        out, _ = laptop.run("freqdiff", "compare", "--dataset", "my images.npy", *operators, *SMALL, "--json")
+        result = json.loads(out)
+        assert len(result["duels"][0]["challenger"]["scores"]) == 2
+        laptop.run("test", "-s", result["report"])
+
+    def test_an_experiment_that_ended_while_detached_is_fetched(self, laptop, head):
+        command = ["freqdiff", "reproduce", "figure2", "--dataset", "my images.npy", "--out", "my figure"]
+        first = laptop.start(*command)
+        job = wait_for(first, r"(?s)Job (\w+) runs.*Plan")[1]
+        assert interrupt(first) == 130
+        assert wait_until((head.home / "freqdiff-jobs" / job / "status").read_text) == "0\n"
+        files = json.loads(laptop.run(*command, "--json")[0])["files"]
+        assert f"{HOME}/my figure/figure2.csv" in files
+        laptop.run("ls", *files)
+
+    def test_a_dry_run_gets_its_argument_and_repeated_flags(self, laptop):
+        bands = ["--corrupt", "0.2:0.4", "--corrupt", "0.5:0.7"]
+        command = ["freqdiff", "reproduce", "table2", "--dataset", "my images.npy", *bands, *SMALL]
+        plan = json.loads(laptop.run(*command, "--seeds", "2", "--out", "dry", "--dry-run", "--json")[0])[
+            "plan"
+        ]
+        assert f"{len(Table2(bands[1::2]).arms(None))} conditions × 2 seeds" in plan["experiment"]
+        assert not (laptop.home / "dry").exists()
 
     def test_a_worker_without_keys_reaches_s3_and_stop_ends_the_job(self, laptop, worker):
         laptop.start("moto_server", "--host", ADDRESSES["laptop"], "--port", "9000")
@@ -171,13 +243,15 @@ class TestWorkersFromZero:
         endless = ["--set", "train.steps=1000000", "--set", "run.checkpoint_seconds=1"]
         search = laptop.start(*SEARCH, *endless, "--storage", "s3://kept/runs")
         wait_for(search, "Searching")
-        wait_until(lambda: time.sleep(1) or "trial" in laptop.run("curl", "-sf", f"{S3}/kept")[0], seconds=90)
+        wait_until(
+            lambda: time.sleep(1) or "state.safe" in laptop.run("curl", "-sf", f"{S3}/kept")[0], seconds=90
+        )
         requests = map(
             json.loads,
             laptop.run("curl", "-sf", f"{S3}/moto-api/recorder/download-recording")[0].splitlines(),
         )
         signatures = [
-            request["headers"].get("Authorization") for request in requests if "trial" in request["url"]
+            request["headers"].get("Authorization") for request in requests if "state.safe" in request["url"]
         ]
         assert signatures
         assert all(HEAD_KEY in signature for signature in signatures)
@@ -185,6 +259,13 @@ class TestWorkersFromZero:
 
         assert "Stopped job" in laptop.run("freqdiff", "stop")[0]
         assert search.wait(timeout=60) == 130
+
+    def test_a_new_head_exports_an_unfinished_search_from_s3(self, laptop, head):
+        as_after_ray_down_and_up(head)
+        laptop.run("mv", "freqdiff-runs", "elsewhere")
+        out, _ = laptop.run("freqdiff", "export", "--storage", "s3://kept/runs", "--out", "unfinished")
+        assert "no verdict yet" in out
+        assert list(laptop.home.glob("unfinished/searches/*/runs/trial-000.json"))
 
     def test_bad_input_is_one_line_and_status_2(self, laptop):
         out, err = laptop.run(*SEARCH, "--name", "a; touch pwned", "--json", status=2)
