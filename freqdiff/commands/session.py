@@ -22,6 +22,7 @@ from freqdiff.terminal import console, counted, progress_bar
 from freqdiff.tracking.ledger import Ledger, Summary
 from freqdiff.tracking.mirror import Mirror, Recorder
 from freqdiff.tracking.publish import summary_of
+from freqdiff.tracking.storage import open_ledger
 from freqdiff.training.objective import SEEDS, ObjectiveTask
 from freqdiff.training.protocol import AnyProtocol, ObjectiveProtocol
 from freqdiff.training.records import WHITE, Report, Run
@@ -42,7 +43,7 @@ class Session:
         """Start the ledger `new`, or resume the one that its folder already holds."""
         storage, placement = request.settings.run.storage, request.placement
         with (
-            Ledger.open(new.folder, new.identity) as ledger,
+            open_ledger(new, storage) as ledger,
             Recorder(request.store, ledger) as recorder,
             Pool(placement, request.settings.uses_train, ledger.folder) as pool,
         ):

@@ -13,6 +13,7 @@ from freqdiff.commands.session import Session
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import require_empty
 from freqdiff.settings.options import Location, Options
+from freqdiff.tracking.copies import keep_model, restore_model
 from freqdiff.tracking.registry import AnyOperator
 from freqdiff.training.model import MODEL_FILE, Model, read_about, save_model
 from freqdiff.training.records import Report, Run, derive_seed
@@ -78,8 +79,12 @@ class Train(Job):
             }
             stored |= {"units": units.as_json()} if (units := prepared.dataset.units) else {}
             save_model(self.out, ending, self.operator, prepared.protocol.spectrum(), stored)
+            if settings.run.storage or self.request.placement.address:
+                keep_model(self.out, self.ledger.folder)
 
         with Session.open(self.request, prepared, self.ledger) as session:
+            if restore_model(session.ledger, self.out):
+                return
             number = sum(run.settled for run in session.ledger.runs.values())
             seed = derive_seed(settings.seed)
             run = Run(

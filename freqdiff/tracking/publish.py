@@ -63,6 +63,8 @@ class Registration:
         """Give a look its place among the model's tests, which share one error rate."""
         self.look = look
         self._when_connected(self._number_looks)
+        # The test counts even if this search never ends and its cluster is lost.
+        self._when_connected(lambda: back_up(self.mirror, self.name))
 
     def name_incumbent(self, result: Result) -> dict[str, Operator]:
         """Return the incumbent by its spec if the winner has yet to meet it, and note it in the look."""

@@ -56,7 +56,7 @@ def empty_folder(tmp_path, monkeypatch):
         ("train --dataset mnist-5k --operator power_law --out model", "needs a value for alpha"),
         ("sample nowhere -n 3 --out samples", "is not a model"),
         ("evaluate nowhere --dataset mnist-5k", "does not exist"),
-        ("ui", "no MLflow record"),
+        ("export --out folder", "holds no search yet"),
     ],
 )
 def test_one_line_names_the_fault_and_nothing_is_written(command, message, capsys, tmp_path):
