@@ -21,7 +21,7 @@ from tests.support import ROOT, TINY
 
 MACHINES = {"head_ip": ADDRESSES["head"], "worker_ips": [ADDRESSES["worker"]]}
 SETTINGS = "it's $(touch pwned) tiny.yaml"
-SMALL = ["--settings", SETTINGS, "--set", "launcher=inline", "--set", "confirm.seeds=0"]
+SMALL = ["--settings", SETTINGS, "--set", "confirm.seeds=0"]
 SEARCH = [
     "python",
     "jobs/search.py",
@@ -333,5 +333,5 @@ def test_own_machines_as_the_manual_describes(tmp_path, inception_weights):
     start = config["head_start_ray_commands"]
     start[-1] = start[-1].replace("ray start", "RAY_enable_autoscaler_v2=0 ray start --num-cpus=0")
     with launched(tmp_path, config) as (laptop, _, _):
-        result = json.loads(laptop.run(*SEARCH, "--set", "launcher=train", "--json")[0])
+        result = json.loads(laptop.run(*SEARCH, "--json")[0])
     assert [trial["state"] for trial in result["trials"]] == ["complete"] * 2
