@@ -4,6 +4,8 @@ import csv
 from contextlib import contextmanager
 
 from freqdiff.commands.request import Request
+from freqdiff.runtime.cluster import Node
+from freqdiff.runtime.placement import Placement
 
 
 def quick_request(dataset, settings):
@@ -21,3 +23,7 @@ def resumed_csv(path, columns, key_columns):
             writer.writerow(columns)
         file.seek(0)
         yield writer.writerow, {tuple(row[:key_columns]) for row in csv.reader(file)}
+
+
+def on_one_core(settings):
+    return Placement([Node(1)], settings.run)

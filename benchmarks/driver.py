@@ -29,6 +29,7 @@ def stand_ins(seconds: float, machine: Node) -> Iterator[None]:
     with (
         patch("freqdiff.commands.request.this_machine", return_value=machine),
         patch("freqdiff.commands.request.Prepared.task", return_value=task),
+        patch("freqdiff.commands.forecast.Forecast.pace", None),  # There is no network or card to probe.
     ):
         yield
 

@@ -122,6 +122,7 @@ def main(arguments=None):
     parser.add_argument(
         "--limit-seconds", type=float, default=580, help="for the training race, compilation included"
     )
+    parser.add_argument("--mps", action="store_true", help="also time our trials under NVIDIA's MPS")
     parser.add_argument("--largest-error", type=float, default=0.1, help="relative; bf16 keeps 8 bits")
     given = parser.parse_args(arguments)
     if given.device == "cuda" and ((problem := card_problem()) or not torch.cuda.is_available()):

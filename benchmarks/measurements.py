@@ -13,12 +13,12 @@ from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.common import quick_request, resumed_csv
+from benchmarks.common import on_one_core, quick_request, resumed_csv
 from freqdiff.noise.serialization import parse_operator
 from freqdiff.runtime.placement import this_machine
 from freqdiff.settings.presets import preset_settings
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.records import Run, derive_seed
-from freqdiff.training.trial import Checkpoints
 
 QUICK_STEPS = preset_settings("quick").train.steps
 # They span the shipped power-law space. The first three are those that the spread is measured on.
@@ -42,7 +42,7 @@ def prepared(dataset, steps=QUICK_STEPS):
 def measure(dataset, spec, number, steps):
     data = prepared(dataset, steps)
     with tempfile.TemporaryDirectory() as folder:
-        task = data.task("test", Checkpoints(folder), threads=1)
+        task = data.task("test", Checkpoints(folder), on_one_core(data.settings))
         *_, ending = task.trial(
             Run("run", "confirm", "", number, parse_operator(spec), derive_seed("measurement", number))
         )

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.common import quick_request
+from benchmarks.common import on_one_core, quick_request
 from benchmarks.rivals import ALPHA, OURS, stock_recipe
 from benchmarks.stock.trial import Judge, run_trial
 from benchmarks.timed import run_timed
@@ -26,8 +26,8 @@ from freqdiff.runtime.ray_compat import home_without_cloud_probe
 from freqdiff.settings.presets import parse_assignments
 from freqdiff.system import keep_freed_memory
 from freqdiff.tracking.ledger import Ledger
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.records import Run
-from freqdiff.training.trial import Checkpoints
 
 
 def prepared(given, **changes):
@@ -45,7 +45,8 @@ def rivals(data):
 
 def our_trial(given, seed):
     with tempfile.TemporaryDirectory() as folder:
-        task = prepared(given, **{"run.evaluations": 1})[0].task("validation", Checkpoints(folder), threads=1)
+        data = prepared(given, **{"run.evaluations": 1})[0]
+        task = data.task("validation", Checkpoints(folder), on_one_core(data.settings))
         task.evaluators[""].scorer.score(task.images[:2])  # builds Inception, as the rival's Judge has
         start = time.perf_counter()
         *_, ending = task.trial(Run("trial", "trial", "", 0, PowerLaw(ALPHA), seed))

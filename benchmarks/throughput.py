@@ -1,7 +1,9 @@
 """Training images a second on one card. All sides compile at once, and then each has the card alone."""
 
+import subprocess
+import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from multiprocessing import get_context
 
 import numpy as np
@@ -11,11 +13,12 @@ from benchmarks.rivals import ALPHA, OURS, stock_recipe
 from benchmarks.stock.trial import PowerLawNoise, Training
 from freqdiff import PowerLaw
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.system import keep_freed_memory
+from freqdiff.system import environment, keep_freed_memory
 from freqdiff.training.graph import WARM_UP_STEPS
 from freqdiff.training.model import new_process
 from freqdiff.training.trainer import Trainer
 
+MPS_CONTROL = "nvidia-cuda-mps-control"
 WARM_STEPS = WARM_UP_STEPS + 2  # The graph is captured before the timing starts.
 STEPS_BETWEEN_SYNCS, BATCHES_AN_EPOCH = 10, 100
 
@@ -53,7 +56,7 @@ def contend(settings, recipe, size, device, pipe):
     pipe.send(steps * settings.train.batch / seconds)
 
 
-class Scores:
+class Side:
     """The processes that share the card: as many as `standard` runs for us, and one for a rival."""
 
     def __init__(self, settings, recipe, size, device):
@@ -102,13 +105,33 @@ def recipes_at(size, settings, given):
     return recipes
 
 
+@contextmanager
+def mps_daemon():
+    """Run a private daemon of NVIDIA's Multi-Process Service, and yield the variables of its clients."""
+    with tempfile.TemporaryDirectory() as folder:
+        variables = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+        with environment(variables):
+            subprocess.run([MPS_CONTROL, "-d"], check=True)
+        try:
+            yield variables
+        finally:
+            with environment(variables):
+                subprocess.run([MPS_CONTROL], input=b"quit\n", timeout=60)
+
+
 def race_training(settings, given, deadline):
     with ExitStack() as stack:
-        sides = {}
+        sides, mps = {}, stack.enter_context(mps_daemon()) if given.mps else None
         for size in given.sizes:
             for name, recipe in recipes_at(size, settings, given).items():
-                sides[size, name] = Scores(settings, recipe, size, torch.device(given.device))
+                sides[size, name] = Side(settings, recipe, size, torch.device(given.device))
                 stack.callback(sides[size, name].stop)
+            if mps:
+                with environment(mps):
+                    side = sides[size, f"{OURS} under MPS"] = Side(
+                        settings, None, size, torch.device(given.device)
+                    )
+                stack.callback(side.stop)
         ready = {
             key: side.wait(deadline - len(sides) * (given.time_seconds + 1)) for key, side in sides.items()
         }

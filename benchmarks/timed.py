@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-TRIAL_PROCESS = "ray::ImplicitFunc"
+TRIAL_PROCESSES = "ray::RayTrainWorker", "ray::ImplicitFunc"  # ours, and the stock rival's
 READING_SECONDS = 2.5
 
 
@@ -22,7 +22,7 @@ class Timing:
     seconds: float = 0.0
     lines: list[str] = field(default_factory=list)
     peak_bytes: int = 0  # PSS: memory that processes share is counted once
-    cpu_beside_trials: float = 0.0  # seconds that other processes used while Tune had a trial's process up
+    cpu_beside_trials: float = 0.0  # seconds that other processes used while a trial's worker was up
     cpu: dict[int, float] = field(default_factory=dict)
 
     def read(self, root):
@@ -31,7 +31,7 @@ class Timing:
             with suppress(psutil.Error):
                 held += process.memory_full_info().pss
                 before, self.cpu[process.pid] = self.cpu.get(process.pid, 0), sum(process.cpu_times()[:2])
-                if "".join(process.cmdline()).startswith(TRIAL_PROCESS):
+                if "".join(process.cmdline()).startswith(TRIAL_PROCESSES):
                     in_trials = True
                 else:
                     others += self.cpu[process.pid] - before

@@ -1,4 +1,7 @@
-"""The public Python functions. Most mirror a command, and each imports only what it needs."""
+"""The public Python functions. Most mirror a command, and each imports only what it needs.
+
+With `dry_run=True`, those that take options return a `DryRun` in place of their result.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ def search(
     _refuse_beside_a_cluster("search", options)
     from freqdiff.commands.search import Search
 
-    return _decide(Search(dataset, family, space, trials, options, objective))
+    return _decide(Search(dataset, family, space, trials, options, objective), options)
 
 
 @as_a_guest()
@@ -57,7 +60,7 @@ def compare(
     from freqdiff.commands.compare import Compare
 
     several = isinstance(operators, Sequence) and not isinstance(operators, str)
-    return _decide(Compare(dataset, operators if several else [operators], seeds, options))  # type: ignore[list-item]
+    return _decide(Compare(dataset, operators if several else [operators], seeds, options), options)  # type: ignore[list-item]
 
 
 @as_a_guest()
@@ -66,7 +69,7 @@ def train(dataset: Location, operator: AnyOperator, out: Location, **options: Un
     _refuse_beside_a_cluster("train", options)
     from freqdiff.commands.train import Train
 
-    return _perform(Train(dataset, operator, out, options))
+    return _perform(Train(dataset, operator, out, options), options)
 
 
 @as_a_guest()
@@ -77,7 +80,7 @@ def evaluate(target: Location, dataset: Location, **options: Unpack[Options]) ->
 
     job = Evaluate(target, dataset, options)
     refuse_download_beside_a_cluster(job.request.source, options.get("local", False))
-    return _perform(job)
+    return _perform(job, options)
 
 
 @as_a_guest()
@@ -94,7 +97,7 @@ def inspect(
 
     job = Inspect(dataset, operator, out, options)
     refuse_download_beside_a_cluster(job.request.source, options.get("local", False))
-    return job.run()
+    return _perform(job, options) if options.get("dry_run") else job.run()
 
 
 @as_a_guest()
@@ -113,7 +116,7 @@ def reproduce(
     from freqdiff.commands.reproduce import Reproduce
 
     corruptions = [corruptions] if isinstance(corruptions, str) else corruptions
-    return _perform(Reproduce(experiment, dataset, seeds, corruptions, unscaled, out, options))
+    return _perform(Reproduce(experiment, dataset, seeds, corruptions, unscaled, out, options), options)
 
 
 @as_a_guest()
@@ -191,17 +194,18 @@ def _refuse_beside_a_cluster(command: str, options: Options) -> None:
         raise InputError(f"cluster {head.cluster} is up, and this call would leave it idle: {remedy}")
 
 
-def _perform(job: Any) -> Any:
-    from freqdiff.commands.job import announce
+def _perform(job: Any, options: Options) -> Any:
+    from freqdiff.commands.plan import announce
 
     announce(job.plan())
-    return job.run()
+    return job.dry_run() if options.get("dry_run") else job.run()
 
 
-def _decide(job: Any) -> Any:
+def _decide(job: Any, options: Options) -> Any:
     from freqdiff.report.words import verdict_lines
     from freqdiff.terminal import console
 
-    result = _perform(job)
-    console.print(*verdict_lines(result), f"Report: {result.report}", sep="\n")
+    result = _perform(job, options)
+    if not options.get("dry_run"):
+        console.print(*verdict_lines(result), f"Report: {result.report}", sep="\n")
     return result

@@ -10,10 +10,10 @@ from freqdiff.data.dataset import prepare
 from freqdiff.data.settings import DataSettings
 from freqdiff.data.sources.resolve import find_source
 from freqdiff.metrics.weights import find_weights
-from freqdiff.runtime.pool import Pool, run_here
 from freqdiff.system import collect_garbage_rarely, keep_freed_memory
 from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, Store
 from tests.shell import Shell
+from tests.stand_ins import without_ray
 from tests.support import TINY
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -70,13 +70,7 @@ def workplace(tmp_path, monkeypatch, empty_database, inception_weights):
     shutil.copy(empty_database, tmp_path / "freqdiff-runs")
     (tmp_path / "tiny.yaml").write_text(json.dumps(TINY))
     monkeypatch.chdir(tmp_path)
-    done = []
-
-    def run(pool, task, runs, listen):
-        run_here(task, (done.append(run) or run for run in runs), listen)
-
-    monkeypatch.setattr(Pool, "run", run)
-    return done
+    return without_ray(monkeypatch)
 
 
 def new_shell(tmp_path_factory):

@@ -4,14 +4,37 @@ import errno
 import math
 import os
 import signal
+import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from freqdiff.runtime.pool import Pool
+from freqdiff.settings.sections import RunSettings
 from freqdiff.training.postprocessing import grid_png
+from freqdiff.training.probe import Pace
 from freqdiff.training.records import Report, derive_seed
+from tests.servers import wait_until
+
+PACE = Pace(set_up=0, step=1, sampler_step=0, features=0)  # of a task that stands in for training
+
+
+def without_ray(monkeypatch, task=None):
+    """Make jobs run their trials in this process, and return a list that gathers those runs."""
+    done = []
+
+    class Recording(Pool):
+        def _attempt(self, real, runs, listen, at_once):
+            return super()._attempt(task or real, (done.append(run) or run for run in runs), listen, at_once)
+
+        def _call(self, function, copies):
+            return [PACE] if task else super()._call(function, copies)
+
+    for module in "job", "train":
+        monkeypatch.setattr(f"freqdiff.commands.{module}.RayPool", Recording)
+    return done
 
 
 def scored(run, fid):
@@ -26,18 +49,28 @@ class Faulty:
     """Does what the run's group says, and leaves a line in `log` for each attempt."""
 
     log: Path
+    settings: RunSettings
 
     def trial(self, run):
+        in_train = threading.current_thread().name.startswith("TrainingThread")
         with self.log.open("a") as log:
-            print(run.name, os.getpid(), os.environ["OMP_NUM_THREADS"], file=log)
+            print(run.name, os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES") or "-", in_train, file=log)
         first_attempt = self.log.read_text().count(run.name) == 1
         yield Report(replace(run, step=1))
         if run.group == "error":
             raise ValueError("no such luck")
         if run.group == "disk":
             raise OSError(errno.ENOSPC, "No space left on device")
-        if run.group == "memory" or (run.group == "memory once" and first_attempt):
+        if run.group == "memory once" and first_attempt:
             raise torch.OutOfMemoryError("CUDA out of memory")
+        if run.group == "large" and self.settings.micro_batches < 4:
+            raise RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED")
+        if run.group == "compiler" and self.settings.compile:
+            from torch._dynamo.exc import TorchDynamoException
+
+            raise TorchDynamoException("no C compiler")
         if run.group == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
+        if run.group == "meet":
+            wait_until(lambda: len(self.log.read_text().splitlines()) >= 2)
         yield scored(run, 10)

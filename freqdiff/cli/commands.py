@@ -266,17 +266,13 @@ def _store(context: Context) -> "Store":
 
 
 def _perform(context: Context, job: Any, summarise: Callable[[Any, dict[str, Any]], str]) -> None:
-    from freqdiff.commands.job import announce
+    from freqdiff.commands.plan import announce
 
-    announce(plan := job.plan())
-    if context.params["dry_run"]:
-        with redirect_stdout(sys.stderr):
-            unchecked = job.dry_run()
-        report(context.params, summary.of_dry_run(unchecked), {"plan": plan, "unchecked": unchecked})
-        return
+    announce(job.plan())
     with redirect_stdout(sys.stderr):
-        result = job.run()
-    report(context.params, summarise(result, context.params), result.as_json())
+        result = job.dry_run() if context.params["dry_run"] else job.run()
+    text = str(result) if context.params["dry_run"] else summarise(result, context.params)
+    report(context.params, text, result.as_json())
 
 
 def _head_for(context: Context) -> "Head | None":

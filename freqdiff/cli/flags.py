@@ -22,9 +22,6 @@ FLAGS = OPTIONS | {
     ),
     # This hidden flag tells the head that the command was typed on another machine.
     "relay": Flag("", "", bool, FOLLOWING_A_CLUSTER),
-    "dry_run": Flag(
-        "Print the plan, make every check that needs no download, and stop.", "", bool, (*ON_IMAGES, "fetch")
-    ),
     "json": Flag(
         "Print one JSON object on stdout, and all else on stderr.",
         "",

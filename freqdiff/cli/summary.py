@@ -38,14 +38,6 @@ def report(flags: Flags, text: str, content: dict[str, Any]) -> None:
         print(text)
 
 
-def of_dry_run(unchecked: Sequence[str]) -> str:
-    left = [
-        "Left to check, which takes a download or the run itself:",
-        *(f"  {check}" for check in unchecked),
-    ]
-    return "\n".join(["That was a dry run, and it found no fault.", *(left if unchecked else [])])
-
-
 def of_search(result: Result, flags: Flags) -> str:
     from freqdiff.report import words
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from freqdiff.commands.job import Job, Plan, confirmation_plan, launcher_of, plan
+from freqdiff.commands.job import TrainingJob
+from freqdiff.commands.plan import Plan, confirmation_plan, plan
 from freqdiff.commands.prepared import Prepared
 from freqdiff.commands.request import Request
-from freqdiff.commands.session import Session
 from freqdiff.errors import InputError
 from freqdiff.noise.families import White
 from freqdiff.noise.operator import Operator, Size
@@ -16,15 +16,19 @@ from freqdiff.report.result import WHITE_TITLE, Result
 from freqdiff.settings.options import Location, Options
 from freqdiff.settings.presets import override
 from freqdiff.settings.sections import Settings
+from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.registry import AnyOperator
 from freqdiff.training.records import WHITE, spec_among
+from freqdiff.tuning.budget import Phase, confirmation_phases
 from freqdiff.tuning.confirmation import Confirmation
 
 UNKNOWN_SIZE = 0, 0  # No operator has this size, so a searched operator's spec shows its size and carry.
 
 
-class Compare(Job):
+class Compare(TrainingJob):
     """Tests operators against white noise if it is listed or only one is given, else against the first."""
+
+    takes_a_budget = True
 
     def __init__(
         self, dataset: Location, operators: Sequence[AnyOperator], seeds: int | None, options: Options
@@ -39,9 +43,13 @@ class Compare(Job):
     def run(self) -> Result:
         prepared, settings = self.check_and_prepare(), self.request.settings
         challengers, baseline, named = self.sides
-        with Session.open(self.request, prepared, self.ledger) as session:
+        with self.session(prepared) as session:
             metric, slots = prepared.protocol.metric, session.pool.placement.slots
-            confirmation = Confirmation(session.ledger, challengers, named, settings.confirm, metric, slots)
+            ledger, budget = session.ledger, session.budget
+            confirm = budget.fix(settings.confirm, len(challengers) + 1, ledger.settled)
+            confirmation = Confirmation(
+                ledger, challengers, named, confirm, metric, slots, budget.affords_tests
+            )
             for look in confirmation.looks(baseline):
                 session.confirm(confirmation.rounds(baseline))
                 settings = override(self.request.settings, look.as_settings())
@@ -53,7 +61,7 @@ class Compare(Job):
     def plan(self) -> Plan:
         challengers, baseline, _ = self._sides(self.request.operators, UNKNOWN_SIZE)
         compare = confirmation_plan(self.request, f"{', '.join(challengers)} against {baseline}")
-        return plan(self.request, launcher_of(self.request), compare=compare)
+        return plan(self.request, compare=compare)
 
     def prepare(self) -> Prepared:
         protocol = (prepared := self.request.prepare()).protocol
@@ -64,6 +72,10 @@ class Compare(Job):
             question["tables"] = tables
         self.ledger = self.request.ledger_for(protocol, "compare", **question)
         return prepared
+
+    def work(self, ledger: Ledger, seeds: int) -> list[Phase]:
+        operators = len(self._sides(self.request.operators, UNKNOWN_SIZE)[0]) + 1
+        return confirmation_phases(self.request.settings.confirm, operators, seeds, ledger.settled)
 
     def _repeat_files(self, settings: Settings) -> dict[str, str]:
         (challengers, baseline, named), files, flags = self.sides, {}, []

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from freqdiff.commands.job import Job, Plan, plan
+from freqdiff.commands.job import Job
+from freqdiff.commands.plan import Plan, plan
 from freqdiff.commands.prepared import Prepared
 from freqdiff.commands.request import Request, flagged_changes
 from freqdiff.commands.sample import draw, saved_settings

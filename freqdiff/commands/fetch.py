@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from freqdiff.commands.plan import DryRun
 from freqdiff.data.sources.resolve import find_source
 from freqdiff.errors import InputError
 from freqdiff.files import require_writable
@@ -27,8 +28,9 @@ class Fetch:
         wanted = ", ".join([f"{self.extractor} weights", *(source.name for source in self.sources)])
         return {"fetch": wanted, "to": str(self.to), "downloads": "\n".join(map(str, downloads)) or "none"}
 
-    def dry_run(self) -> list[str]:
-        return [] if self.plan()["downloads"] == "none" else ["whether the downloads succeed"]
+    def dry_run(self) -> DryRun:
+        plan = self.plan()
+        return DryRun(plan, [] if plan["downloads"] == "none" else ["whether the downloads succeed"])
 
     def run(self) -> Self:
         fetch_weights(self.extractor, self.to)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from freqdiff.commands.job import Job, Plan, plan
+from freqdiff.commands.job import Job
+from freqdiff.commands.plan import Plan, plan
 from freqdiff.commands.request import Request
 from freqdiff.data.spectrum import Excess, Spectrum, excess_bands, fitted_slope
 from freqdiff.diffusion.process import SnrProfile, snr_profile

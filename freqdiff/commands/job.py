@@ -1,16 +1,25 @@
-"""The base class of the commands that work on images, and the plan that they print before any work."""
+"""The base classes of the commands that work on images, and of those that train."""
 
-import re
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from freqdiff.commands.forecast import Forecast
+from freqdiff.commands.plan import DryRun, Plan, announce
+from freqdiff.commands.prepared import Prepared, PreparedObjective, stand_in_probe
 from freqdiff.commands.request import Request
+from freqdiff.commands.session import Session
+from freqdiff.errors import InputError
 from freqdiff.noise.operator import Size
-from freqdiff.report.words import percent
-from freqdiff.terminal import console
-
-Plan = dict[str, str]
+from freqdiff.runtime.pool import Pool, RayPool
+from freqdiff.tracking.ledger import Ledger
+from freqdiff.tuning.budget import Budget, Phase
 
 
 class Job(ABC):
@@ -33,31 +42,33 @@ class Job(ABC):
         self.request.check_at(size, self.trains)
 
     def check_and_prepare(self) -> Any:
+        self.started = time.monotonic()
         self._check_before_download()
         if self.scores:
             # Missing weights should fail now, and not after an hour of preparing images.
             self.request.extractor_weights()
         return self.prepare()
 
-    def dry_run(self) -> list[str]:
-        """Make every check that needs no download, and return descriptions of the checks that remain."""
-        request, left = self.request, []
+    def dry_run(self) -> DryRun:
+        """Make every check that needs no download, and describe the checks that remain."""
+        self.started = time.monotonic()
+        request, left, prepared = self.request, [], None
         if self._check_before_download():
             left.append(
                 f"whether {request.dataset} downloads and reads, whether what you gave fits its images, and "
                 "whether an earlier run is in the way"
             )
         else:
-            self.prepare()
+            prepared = self.prepare()
         if self.scores and request.weights_downloads():
             left.append("whether the feature extractor's weights download")
         elif self.scores:
             request.extractor_weights()
-        if self.trains:
-            left.append("whether a trial starts, fits in memory and stays finite")
-        if self.trains and request.store.is_server:
-            left.append("whether the MLflow server takes the record")
-        return left
+        found = DryRun(self.plan(), left)
+        return self._rehearsed(found, prepared) if self.trains else found
+
+    def _rehearsed(self, found: DryRun, prepared: Any) -> DryRun:
+        return found
 
     def _check_before_download(self) -> bool:
         """Make the checks that can precede a download, and return whether the images need one."""
@@ -68,47 +79,75 @@ class Job(ABC):
         return pending
 
 
-def plan(request: Request, launcher: str = "", ours: bool = True, **work: str) -> Plan:
-    """Return the plan's text by topic. `ours` says whether freqdiff itself trains and scores."""
-    settings, scoring = request.settings, request.settings.eval
-    trial = {
-        "training": f"preset {request.preset}: {settings.describe_training()}",
-        **_schedule(settings.own.scheduler_config),
-        "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {scoring.describe_features()}",
-    }
-    return {
-        **({"data": request.source.name} if request.source else {}),
-        "runs on": f"{request.placement}{launcher}",
-        **work,
-        **(trial if ours else {}),
-        "downloads": "\n".join(map(str, request.downloads(scores=ours))) or "none",
-        "record": "the MLflow server in MLFLOW_TRACKING_URI"
-        if request.store.is_server
-        else re.sub(r"//[^/]*@", "//", request.store.uri),
-    }
+class TrainingJob(Job):
+    """A job whose runs are kept in a ledger."""
 
+    ledger: Ledger  # as `prepare` found it
+    objective: Any = None  # a user's own training function, if any
+    takes_a_budget = False
 
-def announce(lines: Plan) -> None:
-    console.print("Plan", style="bold")
-    for topic, text in lines.items():
-        console.print(f"  {topic:<10} " + text.replace("\n", "\n" + " " * 13))
+    @abstractmethod
+    def work(self, ledger: Ledger, seeds: int) -> list[Phase]:
+        """Return the runs that the ledger still lacks, if confirmation takes this many seeds."""
 
+    def least_work(self, ledger: Ledger) -> list[Phase]:
+        """Return the fewest runs that end in a verdict."""
+        return self.work(ledger, self.request.settings.confirm.stops[0])
 
-def _schedule(config: Mapping[str, Any]) -> Plan:
-    betas = "your own" if config.get("trained_betas") else config.get("beta_schedule", "linear")
-    steps, prediction = config.get("num_train_timesteps", 1000), config.get("prediction_type", "epsilon")
-    return {"schedule": f"{betas} betas over {steps} timesteps, {prediction}"} if config else {}
+    @contextmanager
+    def session(self, prepared: Prepared | PreparedObjective) -> Iterator[Session]:
+        with Session.open(self.request, prepared, self.ledger, partial(self._forecast, prepared)) as session:
+            session.budget.require(self.least_work(session.ledger))
+            yield session
 
+    def _check_before_download(self) -> bool:
+        if self.request.settings.run.budget and not self.takes_a_budget:
+            raise InputError("only search and compare can fit their runs to a budget.")
+        return super()._check_before_download()
 
-def launcher_of(request: Request) -> str:
-    return ", under Ray Train" if request.settings.uses_train else ", in reused Ray Tune actors"
+    def _rehearsed(self, found: DryRun, prepared: Prepared | PreparedObjective | None) -> DryRun:
+        """Add the probe's estimate. Random images and weights stand in for those not yet downloaded."""
+        request = self.request
+        with TemporaryDirectory(prefix="freqdiff-") as scratch:
+            ledger = getattr(self, "ledger", None) or Ledger(Path(scratch), {})
+            forecast = self._forecast(prepared, replace(ledger, folder=Path(scratch)))
+            budget = Budget(request.settings.run.budget_seconds, ledger, forecast)
+            with forecast.pool:
+                budget.require(self.least_work(ledger))
+                estimate = forecast.estimate(budget.limit)
+        left = (
+            ["whether a trial starts and fits in memory"]
+            if self.objective
+            else ["whether training stays finite"]
+        )
+        left += ["whether the MLflow server takes the record"] if request.store.is_server else []
+        if estimate:
+            announce(estimate.as_plan(), "Expected")
+        return DryRun(found.plan | (estimate.as_plan() if estimate else {}), found.unchecked + left, estimate)
 
+    def _forecast(self, prepared: Prepared | PreparedObjective | None, ledger: Ledger) -> Forecast:
+        request, settings = self.request, self.request.settings
+        share = 1 if self.objective else settings.train.batch // settings.run.workers
+        pool = self._kind_of_pool()(request.placement, share, ledger.folder / "ray.log")
+        work = partial(self.work, ledger)
+        if self.objective:
+            return Forecast(pool, settings, None, lambda split: 0, work, self.started)
+        if isinstance(prepared, Prepared) and not request.weights_downloads():
+            return Forecast(pool, settings, prepared.probe, prepared.uncached_images, work, self.started)
+        size, channels = (
+            request.expected_size,
+            request.source.named.channels if request.source and request.source.named else 3,
+        )
+        shape = prepared.dataset.train.shape[1:] if isinstance(prepared, Prepared) else (channels, *size)
+        references = settings.eval.references + settings.eval.samples
+        return Forecast(
+            pool,
+            settings,
+            partial(stand_in_probe, settings, shape),
+            lambda split: references,
+            work,
+            self.started,
+        )
 
-def confirmation_plan(request: Request, who: str, ours: bool = True) -> str:
-    confirm = request.settings.confirm
-    if confirm.skipped:
-        return "skipped (confirm.seeds is 0), so nothing can be called better"
-    first, last = confirm.stops[0], confirm.stops[-1]
-    seeds = f"{first} fresh seeds" if first == last else f"{first} to {last} fresh seeds, until it is decided"
-    split = ", on the test split" if ours else ""
-    return f"{who}{split}: {seeds}\nit tries to show a gain, or to rule out one of {percent(confirm.margin)}"
+    def _kind_of_pool(self) -> type[Pool]:
+        return RayPool

@@ -13,13 +13,16 @@ from freqdiff.data.bands import BandSettings, BandTransform
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.metrics.extractors import EachChannel, Extractor, FeatureNetwork, ThroughFunction
 from freqdiff.metrics.scorer import Cached, Scorer, reference_statistics
+from freqdiff.runtime.placement import Placement
 from freqdiff.settings.sections import Settings
 from freqdiff.tracking.store import make_default_database
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.model import Weights, check_own_model, starting_weights
 from freqdiff.training.objective import Objective, ObjectiveTask, objective_name
 from freqdiff.training.postprocessing import EvalSpec, Postprocess
+from freqdiff.training.probe import PROBE_IMAGES, Probe
 from freqdiff.training.protocol import ObjectiveProtocol, Protocol
-from freqdiff.training.trial import Checkpoints, Evaluator, Task
+from freqdiff.training.trial import Evaluator, Task
 from freqdiff.tuning.objective import fingerprint, logs_to_default_mlflow, pickled
 from freqdiff.user_code import UserFunction
 
@@ -82,8 +85,28 @@ class Prepared:
             self.pictures, band.omitted, band.refill and bool(band.corrupt)
         ), band.on_references
 
-    def task(self, split: str, checkpoints: Checkpoints, threads: int) -> Any:
-        return self.task_under(self.settings.band, {}, split, checkpoints, threads)
+    def uncached_images(self, split: str) -> int:
+        """Return about how many real and untrained images must have their features computed for a split."""
+        scoring = self.settings.eval
+        references = min(scoring.references, len(getattr(self.dataset, split)))
+        yardsticks = scoring.samples * (2 if split == "test" else 1)
+        return 0 if next(self.cached_work(split)).exists else references + yardsticks
+
+    def probe(self, placement: Placement) -> Probe:
+        images, settings = self._train_images, self.settings.model_copy(update={"run": placement.settings})
+        return Probe(
+            images[:PROBE_IMAGES].copy(),
+            images.nbytes,
+            self.protocol.spectrum(),
+            self._extractor,
+            settings,
+            self.start,
+            placement.device,
+            placement.threads,
+        )
+
+    def task(self, split: str, checkpoints: Checkpoints, placement: Placement) -> Any:
+        return self.task_under(self.settings.band, {}, split, checkpoints, placement)
 
     def task_under(
         self,
@@ -91,7 +114,7 @@ class Prepared:
         extra: Mapping[str, EvalSpec],
         split: str,
         checkpoints: Checkpoints,
-        threads: int,
+        placement: Placement,
     ) -> Task:
         evals = {"": self.main_eval(band), **extra}
         return Task(
@@ -101,12 +124,12 @@ class Prepared:
                 name: Evaluator(step, self.scorer(split, bands)) for name, (step, bands) in evals.items()
             },
             shown=Postprocess(self.pictures, band.omitted, band.refill),
-            settings=self.settings.model_copy(update={"band": band}),
+            settings=self.settings.model_copy(update={"band": band, "run": placement.settings}),
             start=self.start,
             sampler_steps=self.protocol.sampler_steps(split),
             evaluations=1 if split == "test" else self.settings.run.evaluations,
             device=self.protocol.device,
-            threads=threads,
+            threads=placement.threads,
             checkpoints=checkpoints,
         )
 
@@ -149,6 +172,19 @@ class Prepared:
         return np.asarray(self.dataset.train)
 
 
+def stand_in_probe(settings: Settings, shape: tuple[int, ...], placement: Placement) -> Probe:
+    """Return a probe that needs no download: random pictures, and an untrained Inception."""
+    from torchvision.models import Inception3
+
+    images = np.random.default_rng(0).integers(256, size=(PROBE_IMAGES, *shape), dtype=np.uint8)
+    state = Inception3(aux_logits=False, init_weights=False).state_dict()
+    weights = {name: value.numpy() for name, value in state.items() if not name.startswith(("Mixed_7", "fc"))}
+    extractor = FeatureNetwork("inception", settings.eval.input_px or 299, weights, trained=False)
+    settings = settings.model_copy(update={"run": placement.settings})
+    spectrum = Spectrum.measure(images)
+    return Probe(images, 0, spectrum, extractor, settings, None, placement.device, placement.threads)
+
+
 class PreparedObjective:
     """Takes the place of `Prepared` when a user's own function trains and scores."""
 
@@ -163,10 +199,10 @@ class PreparedObjective:
     def cached_work(self, split: str) -> list[Cached]:
         return []
 
-    def task(self, split: str, checkpoints: Checkpoints, threads: int) -> ObjectiveTask:
+    def task(self, split: str, checkpoints: Checkpoints, placement: Placement) -> ObjectiveTask:
         if self.logs_to_mlflow:
             make_default_database()
-        return ObjectiveTask(self.pickled, self.protocol.size, threads)
+        return ObjectiveTask(self.pickled, self.protocol.size, placement.threads)
 
     def floors(self, splits: Sequence[str]) -> dict[str, float]:
         return {}

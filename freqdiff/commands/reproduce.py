@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from freqdiff.commands.job import Job, Plan, plan
+from freqdiff.commands.job import TrainingJob
+from freqdiff.commands.plan import Plan, plan
 from freqdiff.commands.prepared import Prepared
 from freqdiff.commands.request import Request
-from freqdiff.commands.session import Session
 from freqdiff.data.bands import BandSettings, BandTransform
 from freqdiff.errors import InputError, unknown
 from freqdiff.experiments.design import Arm, Experiment, Reproduction, TasksByGroup
@@ -21,19 +21,21 @@ from freqdiff.noise.operator import Size
 from freqdiff.noise.serialization import parse_operator
 from freqdiff.report import words
 from freqdiff.report.page import repeat_files
+from freqdiff.runtime.placement import Placement
 from freqdiff.settings.options import Location, Options
 from freqdiff.tracking.copies import copy_folder
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.publish import summary_of_experiment
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.protocol import Protocol
 from freqdiff.training.records import Run, derive_seed
-from freqdiff.training.trial import Checkpoints
+from freqdiff.tuning.budget import Phase
 
 EXPERIMENTS = {kind.name: kind for kind in (Figure2, Table1, Figure3, Table2)}
 DEFAULT_SEEDS = 3
 
 
-class Reproduce(Job):
+class Reproduce(TrainingJob):
     def __init__(
         self,
         name: str,
@@ -81,7 +83,7 @@ class Reproduce(Job):
 
     def run(self) -> Reproduction:
         prepared = self.check_and_prepare()
-        with Session.open(self.request, prepared, self.ledger) as session:
+        with self.session(prepared) as session:
             ledger, protocol = session.ledger, prepared.protocol
             session.confirm([planned := self._planned(prepared.arms, ledger)])
             runs = [ledger.runs[run.name] for run in planned]
@@ -99,6 +101,9 @@ class Reproduce(Job):
         if self.out:
             copy_folder(found.folder, self.out)
         return replace(found, folder=self.out or found.folder)
+
+    def work(self, ledger: Ledger, seeds: int) -> list[Phase]:
+        return [Phase.of_tests(max(0, len(self.experiment.arms(None)) * self.seeds - ledger.settled))]
 
     def _planned(self, arms: Sequence[Arm], ledger: Ledger) -> list[Run]:
         """Return the runs seed by seed, so that conditions advance together. Seeds already run are kept."""
@@ -139,11 +144,11 @@ class _PreparedArms(Prepared):
         evals = [spec for arm in self.arms for spec in (self.main_eval(arm.band), *arm.extra_evals.values())]
         return self.reference_work(split, dict.fromkeys(bands for _, bands in evals))
 
-    def task(self, split: str, checkpoints: Checkpoints, threads: int) -> TasksByGroup:
+    def task(self, split: str, checkpoints: Checkpoints, placement: Placement) -> TasksByGroup:
         conditions = {arm.group: arm for arm in self.arms}
         return TasksByGroup(
             {
-                group: self.task_under(arm.band, arm.extra_evals, split, checkpoints, threads)
+                group: self.task_under(arm.band, arm.extra_evals, split, checkpoints, placement)
                 for group, arm in conditions.items()
             }
         )

@@ -27,9 +27,9 @@ from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.registry import AnyOperator, find_operator
 from freqdiff.tracking.storage import Storage
 from freqdiff.tracking.store import Store
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.model import check_own_model, read_scheduler, starting_weights
 from freqdiff.training.protocol import AnyProtocol, Protocol, slug
-from freqdiff.training.trial import Checkpoints
 from freqdiff.user_code import UserFunction
 
 
@@ -75,7 +75,7 @@ class Request:
             raise unknown("keyword", key, OPTIONS)
         changes = flagged_changes(options) | {key: value for key, value in flags.items() if value is not None}
         address = None if options.get("local") else cluster_address()
-        nodes = survey(address) if address else [this_machine()]
+        nodes = survey(address) if address else [this_machine(changes.get("run.device", "auto"))]
         on_gpu = changes.get("run.device") != "cpu" and any(node.gpus for node in nodes)
         preset = options.get("preset") or ("standard" if on_gpu else "quick")
         settings = override(base, changes) if base else from_preset(preset, changes)

@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import decode_source
 from typing import Any
 
-from freqdiff.commands.job import Job, Plan, confirmation_plan, launcher_of, plan
+from freqdiff.commands.job import TrainingJob
+from freqdiff.commands.plan import Plan, confirmation_plan, plan
 from freqdiff.commands.prepared import Prepared, PreparedObjective
 from freqdiff.commands.request import Request, flagged_changes, typed_changes
 from freqdiff.commands.session import Session
@@ -20,11 +22,12 @@ from freqdiff.report.result import INCUMBENT_TITLE, WHITE_TITLE, Axis, Result
 from freqdiff.schema import yaml_text
 from freqdiff.settings.options import Location, Options
 from freqdiff.settings.presets import override
-from freqdiff.tracking.ledger import Look
+from freqdiff.tracking.ledger import Ledger, Look
 from freqdiff.tracking.publish import Registration
 from freqdiff.training.objective import Objective, objective_name
 from freqdiff.training.protocol import AnyProtocol, slug
 from freqdiff.training.records import WHITE
+from freqdiff.tuning.budget import FEWEST_TRIALS, Phase, confirmation_phases
 from freqdiff.tuning.confirmation import Confirmation
 from freqdiff.tuning.space import AUTO, Range, Space, find_spaces
 from freqdiff.tuning.study import Study
@@ -32,7 +35,9 @@ from freqdiff.tuning.study import Study
 OUR_TRAINING = "network.", "train.", "eval.", "band.", "own.", "recipe", "run.workers"
 
 
-class Search(Job):
+class Search(TrainingJob):
+    takes_a_budget = True
+
     def __init__(
         self,
         dataset: Location | None,
@@ -59,9 +64,10 @@ class Search(Job):
 
     def run(self) -> Result:
         prepared = self.check_and_prepare()
-        with Session.open(self.request, prepared, self.ledger) as session:
-            study = Study(session.ledger, self.spaces, self.request.settings, prepared.protocol.metric)
-            session.train("validation", study.runs(), study.remaining())
+        with self.session(prepared) as session:
+            study = self._study(session.ledger, prepared.protocol.metric)
+            there_is_time = partial(session.budget.affords_a_trial, study.phase(), study.settings.confirm)
+            session.train(study.phase(), study.runs(there_is_time))
             registration, result = Registration(session.recorder, prepared.protocol.name), None
             while result is None:  # This repeats only if the registry changes during the confirmation.
                 result = registration.enter(self._confirm(session, study, registration))
@@ -81,7 +87,7 @@ class Search(Job):
             confirm += f", in {count} trials each"
         name = self.objective and objective_name(self.objective)
         own = {"objective": f"{name}(operator, seed), of which lower is better"} if name else {}
-        return plan(request, launcher_of(request), ours, **own, trials=trials, confirm=confirm)
+        return plan(request, ours, **own, trials=trials, confirm=confirm)
 
     def check_at(self, size: Size) -> None:
         super().check_at(size)
@@ -103,38 +109,66 @@ class Search(Job):
         self.ledger = request.ledger_for(prepared.protocol, label, space=spaces)
         return prepared
 
+    def work(self, ledger: Ledger, seeds: int) -> list[Phase]:
+        trials, confirm = self._study(ledger).phase(), self.request.settings.confirm
+        # A new trial may bring a new candidate, whose seeds have yet to run.
+        done = 0 if trials.runs else _confirmed(ledger)
+        return [trials, *confirmation_phases(confirm, 2, seeds, done)]
+
+    def least_work(self, ledger: Ledger) -> list[Phase]:
+        trials, *confirmation = super().least_work(ledger)
+        return [trials._replace(runs=min(trials.runs, FEWEST_TRIALS)), *confirmation]
+
+    def _study(self, ledger: Ledger, metric: str = "fid") -> Study:
+        settings = self.request.settings
+        fitted = ledger.fitted_to(settings.run.budget_seconds)
+        return Study(ledger, self.spaces, override(settings, fitted), metric)
+
     def _confirm(self, session: Session, study: Study, registration: Registration) -> Result:
         """Test the candidate against white noise. Only a winner meets the controls and the incumbent."""
-        candidate, settings, slots = (
-            study.candidate(),
-            self.request.settings.confirm,
-            session.pool.placement.slots,
-        )
+        candidate, ledger, budget = study.candidate(), session.ledger, session.budget
+        wanted = self.request.settings
+        settings = budget.fix(wanted.confirm, 2, _confirmed(ledger, candidate), wanted.search.trials)
+        slots = session.pool.placement.slots
         confirmation = Confirmation(
-            session.ledger, [candidate], session.operators(), settings, study.metric, slots
+            ledger, [candidate], session.operators(), settings, study.metric, slots, budget.affords_tests
         )
         if settings.skipped and not confirmation.look:
             return self._result(session, candidate, [])
         for look in confirmation.looks(WHITE):
             registration.number(look)
             session.confirm(confirmation.rounds(WHITE))
-        [against_white] = comparisons = confirmation.comparisons(WHITE_TITLE, WHITE)
-        if against_white.verdict != "better":
-            return self._result(session, candidate, comparisons)
+        comparisons = confirmation.comparisons(WHITE_TITLE, WHITE)
+        if (won := self._result(session, candidate, comparisons)).verdict != "better":
+            return won
 
-        session.train("validation", study.control_runs(), study.remaining_controls())
-        controls, seeds = study.tuned_controls(), against_white.seeds
-        confirmation.operators = session.operators()
-        session.confirm([confirmation.runs(controls.values(), seeds)])
-        comparisons += [confirmation.comparison(candidate, *control, seeds) for control in controls.items()]
-
-        confirmation.operators = session.operators(
-            registration.name_incumbent(self._result(session, candidate, comparisons))
-        )
+        # The incumbent goes first, because it decides `best` and a budget may not leave time for both.
+        confirmation.operators = session.operators(registration.name_incumbent(won))
+        with_incumbent, skipped = [], []
         if look.holder and look.holder in confirmation.operators:
-            session.confirm(confirmation.rounds(look.holder))
-            comparisons += confirmation.comparisons(INCUMBENT_TITLE, look.holder)
-        return self._result(session, candidate, comparisons)
+            if confirmation.has_time_for(confirmation.runs([look.holder], look.stops[0])):
+                session.confirm(confirmation.rounds(look.holder))
+                with_incumbent = confirmation.comparisons(INCUMBENT_TITLE, look.holder)
+            else:
+                skipped.append(INCUMBENT_TITLE)
+        with_controls = self._controls(session, study, confirmation, comparisons[0].seeds)
+        if with_controls is None:
+            skipped.append("the controls")
+        result = self._result(session, candidate, comparisons + (with_controls or []) + with_incumbent)
+        return replace(result, skipped=skipped)
+
+    def _controls(
+        self, session: Session, study: Study, confirmation: Confirmation, seeds: int
+    ) -> list[Comparison] | None:
+        """Tune the controls and compare the winner with them, or return None if there is no time."""
+        tuning = Phase("validation", owed := study.remaining_controls(), max(1, owed))
+        if owed and not session.budget.affords([tuning, Phase.of_tests(2 * seeds)]):
+            return None
+        session.train(tuning, study.control_runs())
+        controls, [candidate] = study.tuned_controls(), confirmation.challengers
+        confirmation.operators = session.operators(confirmation.operators)
+        session.confirm([confirmation.runs(controls.values(), seeds)])
+        return [confirmation.comparison(candidate, *control, seeds) for control in controls.items()]
 
     def _result(self, session: Session, candidate: str, comparisons: list[Comparison]) -> Result:
         splits = ["validation", "test"] if comparisons else ["validation"]
@@ -171,6 +205,12 @@ class Search(Job):
         return files
 
 
+def _confirmed(ledger: Ledger, candidate: str | None = None) -> int:
+    """Return how many confirmation runs have ended for white noise and the candidate, by default the last."""
+    specs = [WHITE, *([candidate] if candidate else ledger.looks[-1].challengers if ledger.looks else [])]
+    return sum(run.settled and run.spec in specs for run in ledger.of_role("confirm"))
+
+
 def _fitted(spaces: Sequence[Space], protocol: AnyProtocol) -> list[Space]:
     """Return the spaces fitted to the images. Raise if one holds an operator that cannot train on them."""
     power = protocol.images.spectrum().power if protocol.images else None
@@ -198,9 +238,9 @@ def _settings_for_objective(objective: Objective, options: Options) -> dict[str,
             raise InputError(
                 f"{key} has no effect on your own objective, which trains and scores as it likes."
             )
-    # The objective's GPU memory use is unknown, so each trial gets a whole GPU.
+    # The objective's GPU memory use is unknown, so each trial gets a whole GPU. It compiles as it likes.
     return {
         key: value
-        for key, value in {"launcher": "inline", "run.trials_per_gpu": 1}.items()
+        for key, value in {"run.trials_per_gpu": 1, "run.compile": False}.items()
         if key not in typed
     }

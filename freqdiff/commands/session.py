@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from freqdiff.commands.forecast import Estimate, Forecast
+from freqdiff.commands.plan import announce
 from freqdiff.commands.prepared import Prepared, PreparedObjective
 from freqdiff.commands.request import Request
 from freqdiff.errors import FreqdiffError
@@ -17,16 +20,17 @@ from freqdiff.noise.operator import Operator
 from freqdiff.report import words
 from freqdiff.report.page import PAGE_FILE, write_report
 from freqdiff.report.result import Result
-from freqdiff.runtime.pool import Pool, run_here
+from freqdiff.runtime.pool import Pool
 from freqdiff.terminal import console, counted, progress_bar
 from freqdiff.tracking.ledger import Ledger, Summary
 from freqdiff.tracking.mirror import Mirror, Recorder
 from freqdiff.tracking.publish import summary_of
 from freqdiff.tracking.storage import open_ledger
-from freqdiff.training.objective import SEEDS, ObjectiveTask
+from freqdiff.training.checkpoints import Checkpoints
+from freqdiff.training.objective import SEEDS
 from freqdiff.training.protocol import AnyProtocol, ObjectiveProtocol
 from freqdiff.training.records import WHITE, Report, Run
-from freqdiff.training.trial import Checkpoints
+from freqdiff.tuning.budget import Budget, Phase
 
 
 @dataclass(frozen=True)
@@ -35,49 +39,67 @@ class Session:
     ledger: Ledger
     checkpoints: Checkpoints
     recorder: Recorder
-    pool: Pool
+    forecast: Forecast
+    budget: Budget
 
     @classmethod
     @contextmanager
-    def open(cls, request: Request, prepared: Prepared | PreparedObjective, new: Ledger) -> Iterator[Self]:
+    def open(
+        cls,
+        request: Request,
+        prepared: Prepared | PreparedObjective,
+        new: Ledger,
+        forecast_for: Callable[[Ledger], Forecast],
+    ) -> Iterator[Self]:
         """Start the ledger `new`, or resume the one that its folder already holds."""
         storage, placement = request.settings.run.storage, request.placement
         with (
             open_ledger(new, storage) as ledger,
             Recorder(request.store, ledger) as recorder,
-            Pool(placement, request.settings.uses_train, ledger.folder) as pool,
+            (forecast := forecast_for(ledger)).pool,
         ):
             ledger.measured = {split: prepared.protocol.describe(split) for split in ("validation", "test")}
-            name, done = ledger.folder.name, sum(run.settled for run in ledger.runs.values())
+            name, done = ledger.folder.name, ledger.settled
             console.print(f"Found {name}, with {done} runs done." if ledger.runs else f"Starting {name}.")
             if storage or placement.address:
                 checkpoints = Checkpoints(storage, f"freqdiff-{ledger.id}")
             else:
                 checkpoints = Checkpoints(str(ledger.folder / "checkpoints"))
+            budget = Budget(request.settings.run.budget_seconds, ledger, forecast)
             try:
-                yield cls(prepared, ledger, checkpoints, recorder, pool)
+                yield cls(prepared, ledger, checkpoints, recorder, forecast, budget)
             except KeyboardInterrupt:
                 console.print("Stopping. Nothing that finished is lost.")
                 raise
 
-    def train(
-        self, split: str, runs: Iterator[Run], count: int, keep: Callable[[Report], None] | None = None
-    ) -> None:
-        """Train `count` runs. `keep` is given a final model's report before its run is recorded as done."""
-        if not count:
+    @property
+    def pool(self) -> Pool:
+        return self.forecast.pool
+
+    @cached_property
+    def estimate(self) -> Estimate | None:
+        """Probe the workers and state the job's time, once, and only if there is something to train."""
+        if estimate := self.forecast.estimate(self.budget.limit):
+            announce(estimate.as_plan(), "Expected")
+        return estimate
+
+    def train(self, phase: Phase, runs: Iterator[Run], keep: Callable[[Report], None] | None = None) -> None:
+        """Train a phase's runs. `keep` is given a final model's report before its run is recorded as done."""
+        if not phase.runs:
             return
-        placement = self.pool.placement
-        for work in self.prepared.cached_work(split):
+        self.pool.expect(phase.at_once)
+        self.estimate  # noqa: B018 (reading the property runs the probe)
+        for work in self.prepared.cached_work(phase.split):
             if not work.load():
-                work.save(self.pool.call(work.compute))  # A worker computes it: a cluster's head has no GPU.
-        task = self.prepared.task(split, self.checkpoints, placement.threads)
-        if isinstance(task, ObjectiveTask):
+                work.save(self._computed(work.compute))
+        if isinstance(self.prepared, PreparedObjective):
             runs = (replace(run, seed=run.seed % SEEDS) for run in runs)
         self.recorder.follow()  # This starts late, as creating a database would slow the work above.
-        label = "Training" if keep else "Confirming" if split == "test" else "Searching"
-        console.print(f"{label}: {counted(count, 'run')} to go.")
-        with progress_bar(label, count) as advance:
-            show = PhaseProgress(self.prepared.protocol, count, advance)
+        label = "Training" if keep else "Confirming" if phase.split == "test" else "Searching"
+        most = "up to " if self.budget.is_set and label == "Searching" else ""
+        console.print(f"{label}: {most}{counted(phase.runs, 'run')} to go.")
+        with progress_bar(label, phase.runs) as advance:
+            show = PhaseProgress(self.prepared.protocol, phase.runs, advance)
 
             def listen(report: Report) -> None:
                 if keep and report.weights:
@@ -85,16 +107,22 @@ class Session:
                 self.ledger.put(report)
                 if report.run.settled:
                     self.checkpoints.delete(report.run.name)
+                    self.forecast.observe(report.run, phase)
+                    self.budget.note_time()
                 show(report.run)
 
-            alone = keep and not placement.address and placement.settings.workers == 1
-            (run_here if alone else self.pool.run)(task, runs, listen)
+            task_for = partial(self.prepared.task, phase.split, self.checkpoints)
+            self.pool.run(task_for, runs, listen, phase.at_once)
+
+    def _computed(self, compute: Callable[[], Any]) -> Any:
+        """Return `compute()`. On a cluster a worker computes it, because the head has no GPU."""
+        return self.pool.call(lambda placement: compute)[0] if self.pool.placement.address else compute()
 
     def confirm(self, rounds: Iterable[Sequence[Run]]) -> None:
         """Train whichever of these test runs the ledger lacks, one round after another."""
         for planned in rounds:
             owed = [run for run in planned if not self.ledger.runs.get(run.name, run).settled]
-            self.train("test", iter(owed), len(owed))
+            self.train(Phase.of_tests(len(owed)), iter(owed))
             if failed := [ended for run in owed if not (ended := self.ledger.runs[run.name]).settled]:
                 spec, cause = failed[0].spec, failed[0].error
                 raise FreqdiffError(f"confirming {spec} failed, and running this again retries it: {cause}")

@@ -6,22 +6,26 @@ from typing import Any
 import torch
 
 from freqdiff.commands.evaluate import Evaluation
-from freqdiff.commands.job import Job, Plan, plan
+from freqdiff.commands.job import TrainingJob
+from freqdiff.commands.plan import Plan, plan
 from freqdiff.commands.prepared import Prepared
 from freqdiff.commands.request import Request
-from freqdiff.commands.session import Session
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import require_empty
+from freqdiff.runtime.pool import Pool, RayPool
 from freqdiff.settings.options import Location, Options
 from freqdiff.tracking.copies import keep_model, restore_model
+from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.registry import AnyOperator
 from freqdiff.training.model import MODEL_FILE, Model, read_about, save_model
 from freqdiff.training.records import Report, Run, derive_seed
+from freqdiff.tuning.budget import Phase
 
 SCORES = "fid", "kid", "precision", "recall", "spectrum_error"
+ONE_MODEL = Phase("validation", 1, 1)
 
 
-class Train(Job):
+class Train(TrainingJob):
     """Trains one model, which gets a whole GPU or a machine's cores. Running the job again resumes it."""
 
     def __init__(self, dataset: Location, operator: AnyOperator, out: Location, options: Options) -> None:
@@ -68,6 +72,13 @@ class Train(Job):
             **saved["validation"], real_images=prepared.real_score("validation"), measured=measured
         )
 
+    def work(self, ledger: Ledger, seeds: int) -> list[Phase]:
+        return [] if (self.out / MODEL_FILE).exists() else [ONE_MODEL]
+
+    def _kind_of_pool(self) -> type[Pool]:
+        placement = self.request.placement
+        return RayPool if placement.address or placement.settings.workers > 1 else Pool
+
     def _train(self, prepared: Prepared) -> None:
         settings = self.request.settings
 
@@ -82,15 +93,15 @@ class Train(Job):
             if settings.run.storage or self.request.placement.address:
                 keep_model(self.out, self.ledger.folder)
 
-        with Session.open(self.request, prepared, self.ledger) as session:
+        with self.session(prepared) as session:
             if restore_model(session.ledger, self.out):
                 return
-            number = sum(run.settled for run in session.ledger.runs.values())
+            number = session.ledger.settled
             seed = derive_seed(settings.seed)
             run = Run(
                 f"train-{number:03}", "train", "", number, self.operator, seed, alias=self.about["operator"]
             )
-            session.train("validation", iter([run]), 1, keep)
+            session.train(ONE_MODEL, iter([run]), keep)
             if (run := session.ledger.runs[run.name]).state != "complete":
                 remedy = " Lower train.lr." if run.state == "diverged" else ""
                 raise FreqdiffError(f"training {run.state}: {run.error}.{remedy}")

@@ -25,7 +25,7 @@ CPU_BATCH_PIXELS = 32 * 75 * 75
 GPU_BATCH_PIXELS = 64 * 299 * 299
 
 # A name identifies one verified weights file, so a worker can reuse a built network across trials.
-_built: dict[tuple[str, int, torch.device], nn.Module] = {}
+_built: dict[tuple[str, bool, int, torch.device], nn.Module] = {}
 
 Advance = Callable[[float], None]
 # An extractor sees this signal value as white. Larger values are not clipped.
@@ -57,6 +57,7 @@ class FeatureNetwork:
     name: str
     input_px: int
     weights: dict[str, np.ndarray] = field(repr=False)
+    trained: bool = True  # An untrained network serves only for timing.
 
     @classmethod
     def read(cls, name: str, input_px: int, path: Path) -> Self:
@@ -77,7 +78,7 @@ class FeatureNetwork:
         return torch.cat(rows)
 
     def _module(self, device: torch.device) -> nn.Module:
-        key = self.name, self.input_px, device
+        key = self.name, self.trained, self.input_px, device
         if key not in _built:
             weights = {name: torch.tensor(array) for name, array in self.weights.items()}
             _built[key] = (

@@ -34,6 +34,10 @@ class Cached:
     def get(self) -> dict[str, np.ndarray]:
         return self.load() or self.save(self.compute())
 
+    @property
+    def exists(self) -> bool:
+        return self._path.exists()
+
     def load(self) -> dict[str, np.ndarray] | None:
         with suppress(OSError, ValueError, EOFError, BadZipFile), self._path.open("rb") as file:
             return dict(np.load(file))

@@ -56,6 +56,7 @@ class Result:
     best_spec: str | None = None  # the incumbent after this search; None if the registry was unreachable
     axes: Sequence[Axis] = ()
     edges: Sequence[Edge] = ()
+    skipped: Sequence[str] = ()  # the rivals that a time budget left no time for
 
     @property
     def operator(self) -> Operator:

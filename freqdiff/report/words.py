@@ -84,6 +84,11 @@ def limits(result: "Result") -> list[str]:
         for edge in result.edges
         if result.verdict != "worse"
     ]
+    if result.skipped:
+        lines.append(
+            f"The budget left no time to test the candidate against {' or '.join(result.skipped)}: "
+            "raise --budget, or drop it, to go on."
+        )
     if any(comparison.ignores_seeds for comparison in result.duels):
         lines.append(
             "The scores repeat from seed to seed, so the difference may be one seed's luck. The objective "

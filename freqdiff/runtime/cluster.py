@@ -33,8 +33,6 @@ PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this makes the node's address 127.0.0.1.
     "RAY_AUTH_MODE": "token",  # Every user of the machine can reach loopback.
-    # This watcher costs a process per trial, and a local machine is never preempted.
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_enable_metrics_collection": "0",  # Nothing reads Ray's metrics.
     "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
     "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
@@ -87,6 +85,24 @@ def joined(address: str, log: Path) -> Iterator[None]:
             ray.shutdown()
 
 
+@contextmanager
+def releasing_reservations() -> Iterator[None]:
+    """On exit, remove the placement groups that this program made in the block.
+
+    Ray keeps those of a killed Train job until the program ends, which may be long after for a user's own.
+    """
+    import ray
+    from ray.util.placement_group import PlacementGroup
+
+    job, earlier = ray.get_runtime_context().get_job_id(), set(ray.util.placement_group_table())
+    try:
+        yield
+    finally:
+        for group in ray.util.placement_group_table().keys() - earlier:
+            if group.endswith(job):
+                ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
+
+
 def survey(address: str) -> list[Node]:
     """Return every node that the cluster has or may start, including workers that are not up yet."""
     config = head_config() or {"available_node_types": {}}
@@ -136,7 +152,7 @@ def _knock(address: str) -> None:
 
 
 @contextmanager
-def local_ray(machine: Node, threads: int, uses_train: bool, log: Path) -> Iterator[None]:
+def local_ray(machine: Node, threads: int, log: Path) -> Iterator[None]:
     variables = PRIVATE | {"RAY_AUTH_TOKEN": _TOKEN, "OMP_NUM_THREADS": str(threads)}
     with environment(variables), _scratch() as scratch:
         import ray
@@ -152,8 +168,7 @@ def local_ray(machine: Node, threads: int, uses_train: bool, log: Path) -> Itera
                         address="local",
                         num_cpus=machine.cores,
                         num_gpus=machine.gpus,
-                        # Without the dashboard, Train cannot free the resources of a trial that was killed.
-                        include_dashboard=uses_train,
+                        include_dashboard=False,
                         log_to_driver=False,
                         _temp_dir=scratch,
                     )

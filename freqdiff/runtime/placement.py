@@ -11,14 +11,18 @@ from freqdiff.settings.sections import RunSettings
 from freqdiff.system import usable_cores, usable_memory
 from freqdiff.terminal import counted
 
-MOST_CPU_TRIALS_A_NODE = 8  # With more at once, most trials are proposed before any result is known.
+MOST_CPU_TRIALS_A_NODE = 8  # A job seldom has more runs ready at once.
 BYTES_A_WORKER = 2 * 2**30
 
 
-def this_machine() -> Node:
-    """Return the cores, GPUs and memory that this process may use."""
+def this_machine(device: str = "auto") -> Node:
+    """Return the cores, GPUs and memory that this process may use. Refuse a GPU that torch cannot run on."""
     import torch
 
+    from freqdiff.training.card import card_problem
+
+    if device != "cpu" and (problem := card_problem()):
+        raise InputError(f"{problem} To do without the GPU, pass --set run.device=cpu.")
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return Node(usable_cores(), gpus, usable_memory())
 
@@ -58,6 +62,13 @@ class Placement:
         return sum(node.gpus for node in self.hosts)
 
     @property
+    def worker_nodes(self) -> int:
+        """Return how many machines the trials fill."""
+        return min(
+            len(self.hosts), math.ceil(self.slots * self.settings.workers / self._workers_on(self.hosts[0]))
+        )
+
+    @property
     def device(self) -> str:
         return "cuda" if self.gpus else "cpu"
 
@@ -82,6 +93,14 @@ class Placement:
         """Return what one worker asks Ray for. The GPU share is rounded down, so that the shares fit."""
         return {"CPU": self.threads} | ({"GPU": 1000 // self.trials_per_gpu / 1000} if self.gpus else {})
 
+    def slots_for(self, runs: int) -> int:
+        """Return the slots to start for `runs` at a time. Ray fills each card before it uses the next."""
+        return min(self.slots, runs * (self.trials_per_gpu if self.gpus else 1))
+
+    def sharing(self, runs: int) -> int:
+        """Return how many trials share the busiest card when `runs` are spread over the cards."""
+        return math.ceil(min(runs, self.slots) * self.settings.workers / self.gpus) if self.gpus else 1
+
     def changed(self, **settings: int) -> Self:
         return replace(self, settings=self.settings.model_copy(update=settings))
 
@@ -90,7 +109,9 @@ class Placement:
         place = f"{cluster}, up to " if self.address else "this machine, "
         cores = sum(node.cores for node in self.hosts)
         text = place + (counted(self.gpus, "GPU") if self.gpus else counted(cores, "CPU core"))
-        each = f"{self.trials_per_gpu} a GPU" if self.gpus else f"{counted(self.threads, 'thread')} each"
+        each = (
+            f"up to {self.trials_per_gpu} a GPU" if self.gpus else f"{counted(self.threads, 'thread')} each"
+        )
         each_run = f" of {self.settings.workers} workers" if self.settings.workers > 1 else ""
         return f"{text}: {counted(self.slots, 'run')}{each_run} at a time, {each}"
 

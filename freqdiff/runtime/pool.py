@@ -1,33 +1,30 @@
-"""Runs trials through Ray Tune or in this process, and handles their crashes and working folders."""
+"""Where trials run: in this process, or through Ray Tune on Ray Train's workers."""
 
-import errno
-import os
-import socket
-import tempfile
+import pickle
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from textwrap import shorten
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from freqdiff.errors import FreqdiffError
 from freqdiff.runtime.autoscaler import AutoscalerWatchdog
-from freqdiff.runtime.cluster import joined, local_ray
+from freqdiff.runtime.cluster import joined, local_ray, releasing_reservations
+from freqdiff.runtime.crash import ATTEMPTS, KILLED, Crash
 from freqdiff.runtime.placement import Placement
 from freqdiff.runtime.ray_compat import HEAD
+from freqdiff.runtime.workdir import Workdir
 from freqdiff.system import environment
 from freqdiff.terminal import console
 from freqdiff.training.objective import ObjectiveTask
-from freqdiff.training.records import Report, Run, WrittenFile
+from freqdiff.training.records import Report, Run
 
 if TYPE_CHECKING:
     from freqdiff.runtime.searcher import RunSearcher
-
 
 ON_HEAD = {HEAD: 0.001}  # Actors that must outlive any worker node ask for this resource.
 TUNE_SWITCHES = {
@@ -38,202 +35,181 @@ TUNE_SWITCHES = {
     "RAY_AIR_NEW_OUTPUT": "0",
 }
 
-
 Listen = Callable[[Report], None]
-
-OUT_OF_GPU_MEMORY = (
-    "one trial alone does not fit in GPU memory: lower train.batch, data.size or network.widths."
-)
-# cuBLAS and cuDNN report a full card as plain RuntimeErrors.
-GPU_MEMORY_SIGNS = "OutOfMemoryError: CUDA", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED"
-LOST_PEER_SIGNS = "closed by peer", "reset by peer", "NCCL"
+# A task depends on the placement, which changes if GPU memory runs out or the compiler fails.
+TaskFor = Callable[[Placement], Any]
 
 
-@dataclass(frozen=True)
-class Crash:
-    """An error in a trial, classified by what the driver can do about it."""
-
-    message: str
-    cause: Literal["gpu_memory", "disk", "lost", "other"]
-
-    @classmethod
-    def of(cls, error: BaseException) -> Self:
-        notes = "".join(f" ({note})" for note in getattr(error, "__notes__", []))
-        message, library = shorten(f"{type(error).__name__}: {error}", 300) + notes, type(error).__module__
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return cls(message, "disk")
-        if any(sign in message for sign in GPU_MEMORY_SIGNS):
-            return cls(message, "gpu_memory")
-        if library.startswith("ray.train") or any(sign in message for sign in LOST_PEER_SIGNS):
-            return cls(message, "lost")
-        compiling = library.startswith(("torch._dynamo", "torch._inductor"))
-        hint = " (--set run.compile=false does without the compiler)" if compiling else ""
-        return cls(message + hint, "other")
-
-
-@dataclass(frozen=True)
-class Workdir:
-    """The folder that a trial runs in, so that relative paths mean what they do in the user's script."""
-
-    folder: Path
-    marker: str = ""  # a file that the driver creates, so that a node can tell whether it shares the folder
-
-    @contextmanager
-    def marked(self) -> Iterator[None]:
-        """Keep the marker file in the driver's folder while the trials run."""
-        with suppress(OSError):  # If the folder is read-only, no trial can write there either.
-            (self.folder / self.marker).write_bytes(b"")
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                (self.folder / self.marker).unlink()
-
-    @contextmanager
-    def entered(self, send: Callable[[WrittenFile], None]) -> Iterator[None]:
-        """Enter the folder on a worker. If it is not shared, `send` new files, as the node may shut down."""
-        folder = self.folder
-        if not folder.is_dir():
-            folder = Path(tempfile.gettempdir(), self.marker.lstrip(".") or ".")
-            folder.mkdir(exist_ok=True)
-        os.chdir(folder)
-        if not self.marker or (folder / self.marker).exists():
-            yield
-            return
-        # In a home folder, hidden folders hold caches and environments that other programs write to.
-        hidden = set(folder.glob(".*/"))
-        before = _versions(folder, hidden)
-        try:
-            yield
-        finally:
-            for path, _ in _versions(folder, hidden).items() - before.items():
-                with suppress(FileNotFoundError):  # Another trial may have deleted its scratch file.
-                    send(WrittenFile(Path(socket.gethostname(), path.relative_to(folder)), path.read_bytes()))
+class Setback(NamedTuple):
+    crash: Crash
+    unfinished: list[Run]
 
 
 class Pool(ExitStack):
-    def __init__(self, placement: Placement, uses_train: bool, folder: Path) -> None:
+    """Runs trials in this process. One model on one worker gains nothing from Ray."""
+
+    def __init__(self, placement: Placement, batch: int, log: Path) -> None:
+        """`batch` is how many images a worker trains on in a step, or 1 if a step cannot be split."""
         super().__init__()
-        self.placement, self.uses_train, self.log = placement, uses_train, folder / "ray.log"
+        self.placement, self.batch, self.log = placement, batch, log
+
+    def run(self, task_for: TaskFor, runs: Iterator[Run], listen: Listen, at_once: int = 1) -> None:
+        """Call the task's `trial` on each run, `at_once` at a time, and pass its reports to `listen`."""
+        while setback := self._attempt(task_for(self.placement), runs, listen, at_once):
+            self._adapt(setback.crash, sharing=self.placement.sharing(at_once))
+            runs = chain(setback.unfinished, runs)
+
+    def call(self, function_for: TaskFor, copies: int = 1) -> list[Any]:
+        """Call a function in `copies` slots at once, and return the results."""
+        losses = 0
+        while True:
+            results = self._call(function_for(self.placement), copies)
+            if not (crash := next((result for result in results if isinstance(result, Crash)), None)):
+                return results
+            if crash.cause in self._remediable:
+                self._adapt(crash, sharing=1)
+            elif crash.cause != "lost":
+                raise FreqdiffError(crash.message)
+            elif (losses := losses + 1) == ATTEMPTS:
+                raise FreqdiffError(f"a worker died {ATTEMPTS} times ({crash.message}): see {self.log}.")
+
+    def expect(self, at_once: int) -> None:
+        """Start, without waiting, the workers that will run this many trials at a time."""
+
+    @property
+    def _remediable(self) -> set[str]:
+        """Return the causes of a crash that another placement may cure."""
+        return {"gpu_memory", "compiler"} if self.placement.settings.compile else {"gpu_memory"}
+
+    def _adapt(self, crash: Crash, sharing: int) -> None:
+        """Change the placement after a crash, which came while `sharing` trials had one card."""
+        parts = self.placement.settings.micro_batches
+        if crash.cause == "compiler":
+            self.placement = self.placement.changed(compile=False)
+            console.print(f"Going on without the compiler, which is slower. {crash.message}")
+        elif sharing > 1:
+            self.placement = self.placement.changed(trials_per_gpu=sharing - 1)
+            console.print(f"Out of GPU memory. Going on with run.trials_per_gpu={sharing - 1}.")
+        elif parts < self.batch:
+            parts = min(2 * parts, self.batch)
+            self.placement = self.placement.changed(trials_per_gpu=1, micro_batches=parts)
+            console.print(f"Out of GPU memory. Going on with each batch in {parts} parts.")
+        else:
+            raise FreqdiffError(
+                "one trial alone does not fit in GPU memory: use smaller images or a smaller network."
+            )
+
+    def _attempt(self, task: Any, runs: Iterator[Run], listen: Listen, at_once: int) -> Setback | None:
+        """Run trials until they are done, or until a crash calls for another placement."""
+        for run in runs:
+            listen(Report(run))
+            try:
+                for report in task.trial(run):
+                    listen(report)
+            except RuntimeError as error:  # torch raises its failures as RuntimeError.
+                if (crash := Crash.of(error)).cause in self._remediable:
+                    return Setback(crash, [run])
+                raise FreqdiffError(crash.message) from error
+        return None
+
+    def _call(self, function: Callable[[], Any], copies: int) -> list[Any]:
+        try:
+            return [function()]
+        except RuntimeError as error:
+            return [Crash.of(error)]
+
+
+class RayPool(Pool):
+    """Ray Tune schedules the trials, and Ray Train's workers, which last as long as the pool, run them."""
+
+    def __init__(self, placement: Placement, batch: int, log: Path) -> None:
+        super().__init__(placement, batch, log)
         self.scratch, self.workdir = "", Workdir(Path.cwd())
 
-    def run(self, task: Any, runs: Iterator[Run], listen: Listen) -> None:
-        """Call `task.trial` on each of `runs` in a worker, and pass every report to `listen`."""
-        self._start()
+    def expect(self, at_once: int) -> None:
+        if not self.scratch:
+            self._start_ray()
         import ray
 
-        mailbox = self._mailbox  # Creating the mailbox first lets its process start while Tune is imported.
+        from freqdiff.runtime.dispatcher import SlotSize
+
+        placement = self.placement
+        size = SlotSize(placement.settings.workers, placement.resources)
+        ray.get(self.dispatcher.start.remote(size, placement.slots_for(at_once)))
+
+    def _start_ray(self) -> None:
+        address = self.placement.address
+        scratch = self.enter_context(TemporaryDirectory(prefix="freqdiff-", ignore_cleanup_errors=True))
+        if address:
+            self.enter_context(joined(address, self.log))
+        else:
+            self.enter_context(local_ray(self.placement.hosts[0], self.placement.threads, self.log))
+        import ray
+
+        from freqdiff.runtime.dispatcher import Dispatcher
+
+        actor = ray.remote(num_cpus=0, resources=ON_HEAD, max_concurrency=100_000)(Dispatcher)
+        self.dispatcher: Any = actor.remote(scratch, bool(address))
+        self.scratch = scratch
+        if address:  # A cluster outlives this pool, and would keep its workers and their resources.
+            self.enter_context(releasing_reservations())
+            self.callback(ray.kill, self.dispatcher)
+
+    def _attempt(self, task: Any, runs: Iterator[Run], listen: Listen, at_once: int) -> Setback | None:
+        self.expect(at_once)  # The workers start while Tune is imported.
+        import ray
+
         from freqdiff.runtime.searcher import RunSearcher
 
-        searcher = RunSearcher(runs, listen, mailbox)
-        shared = ray.put(task)
         if self.placement.address and isinstance(task, ObjectiveTask) and not self.workdir.marker:
             self.workdir = Workdir(self.workdir.folder, f".freqdiff-{uuid.uuid4().hex}")
             self.enter_context(self.workdir.marked())
-        self._tune(shared, searcher)
-        while searcher.out_of_gpu_memory:
-            if not (fewer := self.placement.trials_per_gpu - 1):
-                raise FreqdiffError(OUT_OF_GPU_MEMORY)
-            console.print(f"Out of GPU memory. Going on with run.trials_per_gpu={fewer}.")
-            self.placement, searcher.out_of_gpu_memory = self.placement.changed(trials_per_gpu=fewer), False
-            self._tune(shared, searcher)
+        searcher = RunSearcher(runs, listen, self.dispatcher, self._remediable)
+        self._tune(ray.put((self.workdir, task)), searcher, min(at_once, self.placement.slots))
+        return Setback(searcher.setback, list(searcher.again)) if searcher.setback else None
 
-    def call(self, function: Callable[[], Any]) -> Any:
-        """Return `function()`. On a cluster a worker computes it, because the head has no GPU."""
-        if not self.placement.address:
-            return function()
-        self._start()
+    def _call(self, function: Callable[[], Any], copies: int) -> list[Any]:
+        self.expect(copies)
         import ray
 
-        needs, watchdog = self.placement.resources, self._watchdog()
-        remote = ray.remote(num_cpus=needs["CPU"], num_gpus=needs.get("GPU"), max_calls=1)(_call_in)
-        result = remote.remote(Workdir(self.workdir.folder), ray.put(function))
-        while not ray.wait([result], timeout=1)[0]:
-            watchdog()
-        return ray.get(result)
+        shared = ray.put((Workdir(self.workdir.folder), function))
+        results = [self.dispatcher.perform.remote([shared], None) for _ in range(copies)]
+        while ray.wait(results, num_returns=copies, timeout=1)[1]:
+            self._watchdog()
+        return [pickle.loads(ending) if ending else KILLED for ending in ray.get(results)]
 
     @cached_property
-    def _mailbox(self) -> Any:
-        from ray.util.queue import Queue
-
-        mailbox = Queue(actor_options={"num_cpus": 0, "resources": ON_HEAD})
-        if self.placement.address:  # A cluster outlives this pool, and would keep the actor alive.
-            self.callback(mailbox.shutdown, force=True)
-        return mailbox
-
-    def _start(self) -> None:
-        if not self.scratch:
-            self.scratch = self.enter_context(
-                TemporaryDirectory(prefix="freqdiff-", ignore_cleanup_errors=True)
-            )
-            if self.placement.address:
-                self.enter_context(joined(self.placement.address, self.log))
-            else:
-                self.enter_context(
-                    local_ray(self.placement.hosts[0], self.placement.threads, self.uses_train, self.log)
-                )
-
     def _watchdog(self) -> Callable[[], None]:
-        if not self.placement.address:
-            return lambda: None
-        return AutoscalerWatchdog(self.placement).check
+        return AutoscalerWatchdog(self.placement).check if self.placement.address else lambda: None
 
-    def _tune(self, task: Any, searcher: "RunSearcher") -> None:
+    def _tune(self, task: Any, searcher: "RunSearcher", at_once: int) -> None:
         from ray import tune
 
+        from freqdiff.runtime.dispatcher import tune_trial
         from freqdiff.runtime.searcher import Ticker
-        from freqdiff.runtime.worker import Launch, tune_trial
 
-        placement = self.placement
-        launch = Launch(
-            task=task,
-            mailbox=searcher.mailbox,
-            uses_train=self.uses_train,
-            workers=placement.settings.workers,
-            resources=placement.resources,
-            scratch=self.scratch,
-            on_cluster=bool(placement.address),
-            workdir=self.workdir,
+        # Tune's function only waits for a Train worker. Reserving a CPU for it would deadlock the two.
+        trainable = tune.with_resources(
+            partial(tune_trial, dispatcher=self.dispatcher, task=[task]),
+            tune.PlacementGroupFactory([ON_HEAD]),
         )
-        # Under Train the Tune function only waits. Reserving a CPU for it could deadlock its workers.
-        resources = tune.PlacementGroupFactory([ON_HEAD if self.uses_train else placement.resources])
-        trainable = tune.with_resources(partial(tune_trial, launch=launch), resources)
         config = tune.TuneConfig(
             search_alg=searcher,
             num_samples=-1,
-            max_concurrent_trials=placement.slots,
-            reuse_actors=not self.uses_train,
+            max_concurrent_trials=at_once,
+            reuse_actors=True,
             trial_dirname_creator=lambda trial: trial.trial_id,
         )
         with (
             environment(TUNE_SWITCHES),
             warnings.catch_warnings(action="ignore"),
         ):
-            callbacks = [Ticker(searcher.collect_progress), Ticker(self._watchdog())]
+            callbacks = [Ticker(searcher.collect_progress), Ticker(self._watchdog)]
             run_config = tune.RunConfig(uuid.uuid4().hex[:8], self.scratch, verbose=0, callbacks=callbacks)
             try:
                 tune.Tuner(trainable, tune_config=config, run_config=run_config).fit()
             except Exception as error:
                 raise _own_cause(error) from None
-
-
-def run_here(task: Any, runs: Iterator[Run], listen: Listen) -> None:
-    """Do what `Pool.run` does, but in this process. One model on one worker gains nothing from Ray."""
-    for run in runs:
-        listen(Report(run))
-        try:
-            for report in task.trial(run):
-                listen(report)
-        except RuntimeError as error:  # torch raises its failures as RuntimeError.
-            crash = Crash.of(error)
-            raise FreqdiffError(
-                OUT_OF_GPU_MEMORY if crash.cause == "gpu_memory" else crash.message
-            ) from error
-
-
-def _call_in(workdir: Workdir, function: Callable[[], Any]) -> Any:
-    with workdir.entered(send=lambda file: None):
-        return function()
 
 
 def _own_cause(error: BaseException) -> BaseException:
@@ -244,12 +220,3 @@ def _own_cause(error: BaseException) -> BaseException:
             return cause
         cause = cause.__context__
     return error
-
-
-def _versions(folder: Path, skipped: set[Path]) -> dict[Path, tuple[int, int]]:
-    versions = {}
-    for path in (p for top in set(folder.iterdir()) - skipped for p in [top, *top.rglob("*")]):
-        with suppress(OSError):
-            if path.is_file():
-                versions[path] = (status := path.stat()).st_mtime_ns, status.st_size
-    return versions

@@ -92,6 +92,23 @@ def refused_zones(stdout: str) -> list[str]:
     return [f"{code}: {message}" for code, message in _REFUSED_ZONE.findall(stdout)]
 
 
+def trainer_without_cleaner(loop: Any, **options: Any) -> Any:
+    """Return Train's data-parallel trainer, without the actor that cleans up after a killed job.
+
+    That actor is detached, and asks the dashboard when to end, so without a dashboard it never does. The
+    trainer is `TorchTrainer`'s base class, which does not import torch into every controller.
+    """
+    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class Trainer(DataParallelTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            callbacks = super()._create_default_callbacks()
+            return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
+
+    return Trainer(loop, **options)
+
+
 def locate_head(config: dict[str, Any]) -> dict[str, Any] | None:
     """Return the head's login and SSH options, or None. Ray's public `get_head_node_ip` gives neither."""
     from ray.autoscaler._private.command_runner import SSHOptions

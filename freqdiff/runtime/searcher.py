@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import ray
 from ray import tune
 from ray.tune.search import Searcher
-from ray.util.queue import Queue
 
 from freqdiff.errors import FreqdiffError
-from freqdiff.runtime.pool import Crash
+from freqdiff.runtime.crash import ATTEMPTS, KILLED, Crash
 from freqdiff.training.records import Report, Run
 
-ATTEMPTS = 3  # for a run whose worker keeps being killed
 # This many failures in a row end the job, unless all are exploratory: a search can avoid a bad region.
 FAILURES_TO_GIVE_UP = 3
 TICK_SECONDS = 1
@@ -24,36 +23,44 @@ TICK_SECONDS = 1
 class RunSearcher(Searcher):
     """Asks `runs` for the next run only when a slot is free, so that proposals use the latest results."""
 
-    def __init__(self, runs: Iterator[Run], listen: Callable[[Report], None], mailbox: Queue) -> None:
+    def __init__(
+        self, runs: Iterator[Run], listen: Callable[[Report], None], dispatcher: Any, remediable: set[str]
+    ) -> None:
         super().__init__()
-        self.runs, self.listen, self.mailbox = runs, listen, mailbox
+        self.runs, self.listen, self.dispatcher = runs, listen, dispatcher
         self.again: deque[Run] = deque()
         self.active: dict[str, Run] = {}
         self.losses: Counter[str] = Counter()
         self.failures_in_a_row: list[Run] = []
-        self.out_of_gpu_memory = False
+        self.remediable = remediable
+        self.setback: Crash | None = None  # After such a crash, no run starts until the placement changes.
 
-    def suggest(self, trial_id: str) -> dict[str, Run] | str | None:
+    def suggest(self, trial_id: str) -> dict[str, bytes] | str | None:
         run = None
-        if not self.out_of_gpu_memory:
+        if not self.setback:
             run = self.again.popleft() if self.again else next(self.runs, None)
         if run is None:
             return None if self.active else Searcher.FINISHED  # An active run may yet need a retry.
         self.active[trial_id] = run = replace(run, state="running", error="")
         self.listen(Report(run))
-        return {"run": run}
+        return {"run": pickle.dumps(run)}
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         self.collect_progress()
-        run, ending = self.active.pop(trial_id), result["ending"]
+        run, ending = (
+            self.active.pop(trial_id),
+            pickle.loads(result["ending"]) if result["ending"] else KILLED,
+        )
         if not isinstance(ending, Crash):
             self.failures_in_a_row = []
             self.listen(ending)
-        elif ending.cause == "gpu_memory":
-            self.out_of_gpu_memory = True
+        elif ending.cause in self.remediable:
+            self.setback = ending
             self.again.append(run)
         elif ending.cause == "lost":
             self._lose(run, ending.message)
+        elif ending.cause == "card":
+            raise FreqdiffError(ending.message)
         elif ending.cause == "disk":
             raise FreqdiffError(f"the disk is full ({ending.message}): free some space and run this again.")
         else:
@@ -62,15 +69,12 @@ class RunSearcher(Searcher):
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        self.collect_progress()
-        if run := self.active.pop(trial_id, None):  # The run gave no result, so its process died.
-            self._lose(
-                run, "it crashed, was killed or called os._exit; if memory ran out, lower run.parallel"
-            )
+        # Without a result, Tune's actor or the dispatcher died, and the run may still be training.
+        if run := self.active.pop(trial_id, None):
+            raise FreqdiffError(f"Ray lost track of {run.title}, perhaps for lack of memory: run this again.")
 
     def collect_progress(self) -> None:
-        waiting = self.mailbox.qsize()
-        for message in self.mailbox.get_nowait_batch(waiting) if waiting else []:
+        for message in ray.get(self.dispatcher.take_reports.remote()):
             report = pickle.loads(message)
             for trial_id, run in self.active.items():
                 if run.name == report.run.name:

@@ -1,117 +1,80 @@
-"""What runs in Ray's workers: one trial, in the Tune actor itself or under Ray Train."""
+"""What runs in a Ray Train worker: one trial after another, until the dispatcher has no more."""
 
-import os
 import pickle
 import traceback
-import uuid
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, partial
 from typing import Any
 
 import ray
 import ray.train
 import torch.distributed
-from ray import tune
-from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
 from ray.train.backend import Backend
-from ray.train.torch import TorchConfig, TorchTrainer
-from ray.util.queue import Queue
+from ray.train.torch import TorchConfig
 
-from freqdiff.runtime.pool import Crash, Workdir
-from freqdiff.system import collect_garbage_rarely, keep_freed_memory
-from freqdiff.training.records import Report, Run
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What every trial of a Tune experiment needs. Ray's object store keeps one copy of the task a node."""
-
-    task: ray.ObjectRef
-    mailbox: Queue
-    uses_train: bool
-    workers: int
-    resources: dict[str, float]
-    scratch: str
-    on_cluster: bool
-    workdir: Workdir
+from freqdiff.runtime.crash import Crash
+from freqdiff.system import keep_freed_memory
+from freqdiff.training.card import card_problem
+from freqdiff.training.records import Report
 
 
-def tune_trial(config: dict[str, Any], launch: Launch) -> None:
-    ending = (_under_train if launch.uses_train else _inline)(launch, config["run"])
-    tune.report({"ending": ending})
-    if isinstance(ending, Crash):
-        # Raising retires the actor, whose process is unusable after a CUDA error.
-        raise RuntimeError(ending.message)
-
-
-def _work(launch: Launch, run: Run) -> Report:
-    """Run the trial and return its last report. Progress goes by mailbox, since `tune.report` blocks."""
-    collect_garbage_rarely()
+def serve(dispatcher: Any, slot: str) -> None:
+    """Train's loop. It stays on one thread, as CUDA graphs require."""
     keep_freed_memory()
+    context, gpus = ray.train.get_context(), ray.get_gpu_ids()
+    rank, alone = context.get_world_rank(), context.get_world_size() == 1
+    card = f"{ray.get_runtime_context().get_node_id()} {gpus}" if gpus else slot
+    problem = card_problem() if gpus else None
+    while work := ray.get(dispatcher.take.remote(slot, rank, card)):
+        [task], run = work
+        try:
+            ending = Crash(problem, "card") if problem else _perform(dispatcher, task, run)
+        except Exception as error:
+            traceback.print_exc()
+            # After an error, a CUDA context may be unusable, and the other workers may wait for this one.
+            last = bool(gpus) or not alone
+            ray.get(dispatcher.finish.remote(slot, pickle.dumps(Crash.of(error)), last))
+            if last:
+                raise
+        else:
+            if rank == 0:
+                ray.get(dispatcher.finish.remote(slot, pickle.dumps(ending), False))
+
+
+def _perform(dispatcher: Any, shared: ray.ObjectRef, pickled_run: bytes | None) -> Any:
+    """Return a trial's last report, or what a function returns."""
+    workdir, task = ray.get(shared)
+    if pickled_run is None:
+        with workdir.entered(send=lambda file: None):
+            return task()
+    run = pickle.loads(pickled_run)
 
     def post(report: Report) -> None:
-        launch.mailbox.put(pickle.dumps(report))  # Sending bytes spares the mailbox from importing freqdiff.
+        ray.get(dispatcher.report.remote(pickle.dumps(report)))
 
-    with launch.workdir.entered(lambda file: post(Report(run, file=file))):
-        for report in ray.get(launch.task).trial(run):
+    with workdir.entered(lambda file: post(Report(run, file=file))):
+        for report in task.trial(run):
             if report.run.state == "running":
                 post(report)
     return report
 
 
-def _inline(launch: Launch, run: Run) -> Report | Crash:
-    try:
-        return _one_thread().submit(_work, launch, run).result()
-    except Exception as error:
-        traceback.print_exc()
-        return Crash.of(error)
-
-
-@cache
-def _one_thread() -> ThreadPoolExecutor:
-    """Return the one thread for all trials. Tune gives each a new one, but CUDA graphs stay in the first."""
-    return ThreadPoolExecutor(1)
-
-
-def _under_train(launch: Launch, run: Run) -> Report | Crash:
-    name, use_gpu = f"{run.name}-{uuid.uuid4().hex[:8]}", "GPU" in launch.resources
-    private = LoopbackConfig("nccl" if use_gpu else "gloo", meeting_file=f"{launch.scratch}/{name}.meeting")
-    # Train would retry a failed start for ever. The driver counts attempts and limits the wait instead.
-    os.environ["RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S"] = str(30 * 24 * 3600)
-    trainer = TorchTrainer(
-        partial(_work, launch, run),
-        torch_config=TorchConfig() if launch.on_cluster and launch.workers > 1 else private,
-        scaling_config=ScalingConfig(
-            num_workers=launch.workers, use_gpu=use_gpu, resources_per_worker=launch.resources
-        ),
-        run_config=RunConfig(
-            name=name, storage_path=launch.scratch, failure_config=FailureConfig(controller_failure_limit=0)
-        ),
-    )
-    try:
-        return trainer.fit().return_value
-    except TrainingFailedError as error:
-        traceback.print_exc()
-        failures = error.worker_failures.values() if isinstance(error, WorkerGroupError) else []
-        # When one worker raises, the others report a lost peer. The raised error is the real cause.
-        return min(map(Crash.of, failures or [error]), key=lambda crash: crash.cause == "lost")
+def process_group(on_gpus: bool, meeting_file: str | None) -> TorchConfig:
+    """Return how a slot's workers find each other: through a file on one machine, or else Train's way."""
+    backend = "nccl" if on_gpus else "gloo"
+    return LoopbackConfig(backend, meeting_file=meeting_file) if meeting_file else TorchConfig(backend)
 
 
 class _FileRendezvous(Backend):
-    """Replaces Ray Train's process group, whose store listens on every interface even for one worker."""
+    """Replaces Ray Train's process group, whose store listens on every interface."""
 
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, backend_config: "LoopbackConfig") -> None:
-        if len(worker_group) > 1:
-            worker_group.execute(_meet, backend_config.backend, backend_config.meeting_file)
+        worker_group.execute(_meet, backend_config.backend, backend_config.meeting_file)
 
 
 @dataclass
 class LoopbackConfig(TorchConfig):
-    """Makes several workers on one machine meet through a file. A single worker gets no process group."""
-
     meeting_file: str = ""
 
     @property

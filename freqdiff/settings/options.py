@@ -70,7 +70,15 @@ class Options(TypedDict, total=False):
         "Workers that share each model's batch. Default: 1.", "N", int, setting="run.workers"
     )]
     storage: Annotated[str | None, Flag(
-        "Keeps checkpoints where a lost node cannot take them.", "s3://...", setting="run.storage"
+        "Keeps checkpoints and the record beyond any one machine.", "s3://...", setting="run.storage"
+    )]
+    budget: Annotated[str | None, Flag(
+        "Fit the trials and seeds into this time, such as 90m.", "TIME",
+        commands=("search", "compare"), setting="run.budget",
+    )]
+    dry_run: Annotated[bool, Flag(
+        "Print the plan and its time, make every check that needs no download, and stop.",
+        type=bool, commands=(*ON_IMAGES, "fetch"),
     )]
     local: Annotated[bool, Flag(
         "Use this machine, whatever cluster there is.", type=bool, commands=ON_IMAGES + FOLLOWING_A_CLUSTER

@@ -6,11 +6,10 @@ from typing import Any
 
 from freqdiff.errors import InputError, unknown
 from freqdiff.schema import parse_yaml, read_yaml
-from freqdiff.settings.sections import Settings
+from freqdiff.settings.sections import RETIRED, Settings
 
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {
-        "launcher": "inline",
         "data": {"limit": 6000},
         "network": {"widths": [8, 16, 32], "layers": 1, "attention": 0, "groups": 1},
         "train": {
@@ -98,6 +97,8 @@ def override(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     values = settings.model_dump()
     known = flatten(values)
     for key, value in flatten(changes).items():
+        if key in RETIRED:
+            continue
         if key in values and key not in known and value is None:
             continue  # YAML reads a section as None when all of its lines are commented out.
         if key not in known:

@@ -33,6 +33,9 @@ DDPM_KEYS = (
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+SECONDS_A_UNIT = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+# Earlier releases stored these settings with models and reports. None of them affects a score.
+RETIRED = {"launcher"}
 MOST_SAMPLER_STEPS = 1000  # one for each timestep
 FIRST_STOP, STOP_GROWTH = 4, 1.6  # Confirmation tests after 4, 6, 10, 16, ... seeds.
 
@@ -281,9 +284,10 @@ class RunSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cores: Count | None = None
     parallel: Count | None = None
-    trials_per_gpu: Count = 3
+    trials_per_gpu: Count = 4
     workers: Count = 1
     storage: str | None = None
+    budget: str | None = None
     wait_minutes: float = Field(default=30, gt=0)
     compile: bool = True
     micro_batches: Count = 1
@@ -299,11 +303,28 @@ class RunSettings(Section):
             )
         return storage
 
+    @field_validator("budget", mode="before")
+    @classmethod
+    def _is_a_duration(cls, budget: Any) -> str | None:
+        if budget is not None and not _seconds_in(str(budget)):
+            raise ValueError(f"write a time with its unit, such as 90m, 1.5h or 1h30m, not {budget!r}.")
+        return budget
+
+    @property
+    def budget_seconds(self) -> float:
+        return _seconds_in(self.budget) if self.budget else math.inf
+
+
+def _seconds_in(text: str) -> float:
+    """Return the seconds in a time such as `1h30m`, or 0 if the text is not one."""
+    part = r"\s*(\d+\.?\d*|\.\d+)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+    parts = re.findall(part, text.lower()) if re.fullmatch(f"({part})+", text.lower()) else []
+    return sum(float(number) * SECONDS_A_UNIT[unit[0]] for number, unit in parts)
+
 
 class Settings(Section):
     recipe: Literal[*RECIPES] = "ddpm"  # type: ignore[valid-type]
     seed: int = Field(default=0, ge=0)
-    launcher: Literal["train", "inline"] = "train"
     data: DataSettings = Field(default_factory=DataSettings)
     band: BandSettings = Field(default_factory=BandSettings)
     network: NetworkSettings = Field(default_factory=NetworkSettings)
@@ -313,6 +334,12 @@ class Settings(Section):
     search: SearchSettings = Field(default_factory=SearchSettings)
     confirm: ConfirmSettings = Field(default_factory=ConfirmSettings)
     run: RunSettings = Field(default_factory=RunSettings)
+
+    @classmethod
+    def checked(cls, values: Any, where: str) -> Self:
+        if isinstance(values, Mapping):
+            values = {key: value for key, value in values.items() if key not in RETIRED}
+        return super().checked(values, where)
 
     @model_validator(mode="after")
     def _workers_share_the_batch(self) -> Self:
@@ -335,10 +362,6 @@ class Settings(Section):
     @property
     def stock_network(self) -> bool:
         return RECIPES[self.recipe].stock
-
-    @property
-    def uses_train(self) -> bool:
-        return self.launcher == "train" or self.run.workers > 1
 
     def scored(self, size: Size | None = None) -> dict[str, Any]:
         """Return the settings that affect a score. `data` is left out: the images' fingerprint covers it.

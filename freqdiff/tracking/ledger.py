@@ -75,6 +75,8 @@ class Ledger:
     proposals: list[Proposal] = field(default_factory=list)
     measured: dict[str, str] = field(default_factory=dict)  # how each split's scores are measured
     summary: Summary = field(default_factory=Summary)
+    seconds_spent: float = 0.0  # under a time budget
+    fitted: dict[str, dict[str, int]] = field(default_factory=dict)  # the counts that fit, by budget
 
     @classmethod
     @contextmanager
@@ -87,15 +89,20 @@ class Ledger:
             yield ledger
 
     def checked(self) -> Self:
-        """Raise any error that `open` would raise, without starting the job."""
-        if self.folder.exists():
-            with _lock(self.folder):
-                self._found(self.folder, self.identity)
-        return self
+        """Return the ledger as `open` would find it, or raise its error, without starting the job."""
+        if not self.folder.exists():
+            return self
+        with _lock(self.folder):
+            return self._found(self.folder, self.identity)
 
     @property
     def subject(self) -> str:
         return self.identity["data"]["name"]
+
+    @property
+    def settled(self) -> int:
+        """Return how many runs have ended for good."""
+        return sum(run.settled for run in self.runs.values())
 
     @property
     def report(self) -> Path:
@@ -107,6 +114,10 @@ class Ledger:
 
     def of_role(self, role: Role) -> list[Run]:
         return sorted((run for run in self.runs.values() if run.role == role), key=lambda run: run.number)
+
+    def fitted_to(self, budget: float) -> dict[str, int]:
+        """Return the settings, by their dotted names, that a budget of this many seconds has fixed."""
+        return self.fitted.get(f"{budget:g}", {})
 
     def operators(self) -> dict[str, Operator]:
         return {run.spec: run.operator for run in self.runs.values()}
@@ -137,7 +148,8 @@ class Ledger:
         self.runs[run.name] = run
 
     def save(self) -> None:
-        content = {name: getattr(self, name) for name in ("id", "identity", "choices", "measured")}
+        plain = "id", "identity", "choices", "measured", "seconds_spent", "fitted"
+        content = {name: getattr(self, name) for name in plain}
         content |= {name: list(map(vars, getattr(self, name))) for name in ("looks", "proposals")}
         self._write(LEDGER_FILE, stamp(*LEDGER_FORMAT, content | {"summary": vars(self.summary)}))
 

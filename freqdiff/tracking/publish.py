@@ -12,7 +12,7 @@ from freqdiff.noise.serialization import OPERATOR_FILE, operator_text
 from freqdiff.report import words
 from freqdiff.report.page import OVERVIEW_FILE, VERDICT_FILE, verdict_json
 from freqdiff.report.plots import weights_png
-from freqdiff.report.result import Result
+from freqdiff.report.result import INCUMBENT_TITLE, Result
 from freqdiff.tracking.ledger import Look, Summary
 from freqdiff.tracking.mirror import NOTE_TAG, Mirror, Recorder
 from freqdiff.tracking.registry import (
@@ -91,9 +91,10 @@ class Registration:
                 return False
             incumbent = self._incumbent(result)
             spec, operator = self._described(incumbent, result)
-            if self._must_meet(spec, result):
+            # A winner that had no time to meet the incumbent is entered when the search goes on.
+            if (unmet := self._must_meet(spec, result)) and INCUMBENT_TITLE not in result.skipped:
                 return False
-            if not self._is_settled(result):
+            if not unmet and not self._is_settled(result):
                 spec, operator = self._described(self._move_aliases(result, incumbent, spec), result)
             back_up(self.mirror, self.name)
             return replace(

@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.parse import quote
 
 from filelock import FileLock
 
@@ -27,6 +26,7 @@ from freqdiff.tracking.copies import (
 from freqdiff.tracking.ledger import LEDGER_FILE, Ledger
 from freqdiff.tracking.registry import BACKUP_FILE
 from freqdiff.tracking.store import cause_of
+from freqdiff.training.checkpoints import file_system
 
 SECONDS_BETWEEN_UPLOADS = 3
 
@@ -53,12 +53,11 @@ def open_ledger(new: Ledger, storage: str | None) -> Iterator[Ledger]:
 class Storage:
     def __init__(self, root: str) -> None:
         from pyarrow import ArrowInvalid
-        from pyarrow.fs import FileSystem
 
         self.root = root
-        uri = quote(root, safe=":/") if "://" in root else str(Path(root).expanduser().absolute())
+        place = root if "://" in root else str(Path(root).expanduser().absolute())
         try:
-            self.files, folder = FileSystem.from_uri(uri)
+            self.files, folder = file_system(place)
         except (ArrowInvalid, OSError) as error:
             raise InputError(f"cannot open --storage {root}: {cause_of(error)}") from None
         self.searches = f"{folder.rstrip('/')}/searches"

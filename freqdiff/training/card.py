@@ -23,9 +23,14 @@ NO_DEVICE, STUB_LIBRARY = 100, 34  # errors of cuInit
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # attributes of cuDeviceGetAttribute
 BUILDS = "https://pytorch.org/get-started"
 
-OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC(ATION)?_FAILED|can't allocate memory")
+# torch, the CUDA runtime and driver, Triton, cuBLAS, cuDNN, cuSOLVER and cuFFT each have their own words.
+OUT_OF_MEMORY = re.compile(r"CUDA\b.{0,20}out of memory|CU[A-Z_]+_ALLOC(ATION)?_FAILED")
 HALF_TOLERANCE, FLOAT32_TOLERANCE = 0.15, 1e-3  # relative errors; bf16 keeps 8 bits
 SAFE_LOSS_SCALE = 2.0**12
+
+
+class CompilerFailed(RuntimeError):
+    """Compiled code fails on this card, or disagrees with eager code."""
 
 
 def card_problem() -> str | None:
@@ -140,10 +145,10 @@ def compile_problem(new_trainer: Callable[[bool], Trainer]) -> str | None:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether `error`, or one that led to it, says so in torch's, cuDNN's, cuFFT's or Triton's words."""
+    """Whether `error`, or one that led to it, says that the card is full."""
     if error is None:
         return False
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or OUT_OF_MEMORY.search(str(error)):
+    if isinstance(error, torch.OutOfMemoryError) or OUT_OF_MEMORY.search(str(error)):
         return True
     return is_out_of_memory(error.__cause__ or error.__context__)
 

@@ -3,18 +3,11 @@
 import gc
 import json
 import math
-import os
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import zip_longest
-from pathlib import PurePosixPath
-from textwrap import shorten
-from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 import torch
@@ -23,63 +16,19 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.errors import Diverged, InputError
+from freqdiff.errors import Diverged
 from freqdiff.files import stamp
 from freqdiff.metrics.scorer import Scorer
 from freqdiff.settings.sections import Settings
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.model import Weights, new_process
 from freqdiff.training.postprocessing import GRID_IMAGES, Postprocess, grid_png
 from freqdiff.training.records import Report, Run
 from freqdiff.training.trainer import Trainer
 
 CHECKPOINT_FORMAT = "checkpoint", 1
-STATE_FILE = "state.safetensors"
 LOSS_POINTS = 20
 MOST_STEPS_BETWEEN_REPORTS = 250
-
-
-@dataclass(frozen=True)
-class Checkpoints:
-    """Where running trials keep their state: a folder, or S3."""
-
-    root: str | None  # None stands for the temporary folder of whichever node a trial runs on
-    search: str = ""  # keeps searches apart under a root that they share
-
-    def read(self, run: str) -> bytes | None:
-        files, folder = self._place(run)
-        with suppress(FileNotFoundError), files.open_input_stream(f"{folder}/{STATE_FILE}") as stream:
-            return stream.read()
-        return None
-
-    def write(self, run: str, state: bytes) -> None:
-        files, folder = self._place(run)
-        files.create_dir(folder)
-        with files.open_output_stream(f"{folder}/partial") as stream:
-            stream.write(state)
-        files.move(f"{folder}/partial", f"{folder}/{STATE_FILE}")
-
-    def delete(self, run: str) -> None:
-        with suppress(OSError):  # A checkpoint that cannot be deleted is no reason to stop a search.
-            files, folder = self._place(run)
-            files.delete_dir(folder)
-
-    def check_writable(self) -> None:
-        try:
-            self.write(probe := f"freqdiff-probe-{os.getpid()}", b"probe")
-        except OSError as error:
-            raise InputError(f"cannot write to --storage {self.root}: {shorten(str(error), 250)}") from None
-        self.delete(probe)
-
-    def _place(self, run: str) -> tuple[Any, str]:
-        files, root = _file_system(self.root or tempfile.gettempdir())
-        return files, str(PurePosixPath(root, self.search, run))
-
-
-@cache
-def _file_system(root: str) -> tuple[Any, str]:
-    from pyarrow.fs import FileSystem
-
-    return FileSystem.from_uri(quote(root, safe=":/") if "://" in root else root)
 
 
 @dataclass(frozen=True)

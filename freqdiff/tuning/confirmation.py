@@ -1,6 +1,6 @@
 """Confirmation: fresh seeds on the test split, added until there is a decision."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from statistics import fmean
@@ -29,6 +29,7 @@ class Confirmation:
     settings: ConfirmSettings
     metric: str
     slots: int = 1  # how many runs train at once
+    affords: Callable[[int], bool] = lambda runs: True  # whether there is time for this many more runs
 
     @property
     def look(self) -> Look | None:
@@ -41,7 +42,8 @@ class Confirmation:
             look = self._open(self.settings.stops)
         yield look
         further = [stop for stop in self.settings.stops if stop > look.seeds]
-        if further and any(comparison.needs_seeds for comparison in self.comparisons(baseline, baseline)):
+        undecided = [c.specs[0] for c in self.comparisons(baseline, baseline) if further and c.needs_seeds]
+        if undecided and self.has_time_for(self.runs([*undecided, baseline], further[0])):
             yield self._open(further)
 
     def rounds(self, rival: str) -> Iterator[list[Run]]:
@@ -51,10 +53,16 @@ class Confirmation:
             so_far = {spec: self._latest(spec, rival, rival, stops[:index]) for spec in self.challengers}
             if not (pending := [spec for spec, found in so_far.items() if not found or found.needs_seeds]):
                 return
+            runs = self.runs([*pending, rival], stop)
+            if index and not self.has_time_for(runs):
+                return
             if stop > look.seeds:
                 look.seeds = stop
                 self.ledger.save()
-            yield self.runs([*pending, rival], stop)
+            yield runs
+
+    def has_time_for(self, runs: Iterable[Run]) -> bool:
+        return self.affords(sum(not run.settled for run in runs))
 
     def runs(self, specs: Iterable[str], seeds: int) -> list[Run]:
         return [self._run(spec, number) for number, spec in product(range(seeds), dict.fromkeys(specs))]

@@ -1,7 +1,8 @@
 """The study: the trials and controls that a search has yet to run, and the candidate that it chooses."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from freqdiff.errors import FreqdiffError
@@ -12,10 +13,13 @@ from freqdiff.settings.sections import Settings
 from freqdiff.tracking.ledger import Ledger, Proposal
 from freqdiff.training.objective import SCORE
 from freqdiff.training.records import Role, Run, derive_seed
+from freqdiff.tuning.budget import Phase
 from freqdiff.tuning.proposals import choose, next_space, propose, suggest
 from freqdiff.tuning.space import Space, control_spaces
 
 CANDIDATE, BASELINE = "candidate", "baseline"
+WAVES = 3
+FEWEST_AT_ONCE = 2
 
 
 @dataclass
@@ -33,12 +37,18 @@ class Study:
         )
         return self._owed("trial", new)
 
-    def runs(self) -> Iterator[Run]:
+    def phase(self) -> Phase:
+        """Return the trials left. Few run at once, so that later proposals can learn from earlier scores."""
+        settings = self.settings
+        at_once = settings.run.parallel or max(FEWEST_AT_ONCE, math.ceil(settings.search.trials / WAVES))
+        return Phase("validation", remaining := self.remaining(), min(at_once, max(1, remaining)))
+
+    def runs(self, there_is_time: Callable[[], bool] = lambda: True) -> Iterator[Run]:
         """Yield the trials to run, proposing each on demand. Record each in the ledger before the next."""
         yield from self._unsettled("trial") + self._lost("trial")
-        budget = self.settings.search.trials
-        while len(trials := self.ledger.of_role("trial")) < budget:
-            yield self._new("trial", next_space(self.spaces, trials, self.metric, budget) if trials else None)
+        most = self.settings.search.trials
+        while len(trials := self.ledger.of_role("trial")) < most and there_is_time():
+            yield self._new("trial", next_space(self.spaces, trials, self.metric, most) if trials else None)
 
     def candidate(self) -> str:
         """Return the candidate's spec, which is fixed in the ledger before it is scored on the test split."""

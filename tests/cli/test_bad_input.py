@@ -72,7 +72,9 @@ def test_a_dry_run_states_the_plan_and_does_nothing(capsys, tmp_path):
         run(shlex.split("search --dataset wikiart --family power_law --preset standard --dry-run --json"))
         == 0
     )
-    plan = json.loads(capsys.readouterr().out)["plan"]
+    found = json.loads(capsys.readouterr().out)
+    plan = found["plan"]
+    assert found["estimated_seconds"] > 3600
     assert "huggan/wikiart" in plan["downloads"]
     assert "rule out one of 3 %" in plan["confirm"]
     assert not list(tmp_path.iterdir())

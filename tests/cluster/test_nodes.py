@@ -101,7 +101,7 @@ def test_a_head_with_no_worker_asks_for_gpus_and_does_not_wait_for_ever(nodes, s
 
     def gpus_are_demanded():  # the status is a few seconds old
         status = nodes.start(RAY, "status")
-        return status.wait() == 0 and "'GPU': 0.333" in status.out.read_text()
+        return status.wait() == 0 and "'GPU': 0.25" in status.out.read_text()
 
     driver.wait_for(gpus_are_demanded)
     assert driver.wait() == 1

@@ -72,7 +72,7 @@ def test_it_says_what_is_left(monkeypatch):
 
     assert "wikiart downloads" in left("wikiart")
     assert "hf:owner/name downloads" in left("hf:owner/name")
-    assert left("mnist-5k") == "whether a trial starts, fits in memory and stays finite"
+    assert left("mnist-5k") == "whether training stays finite"
 
 
 def test_the_plan_shows_no_password(monkeypatch):

@@ -12,19 +12,16 @@ from tests.support import TINY
 UNCONFIRMED = ["--set", "confirm.seeds=0"]
 
 
-def test_a_killed_worker_carries_on_from_its_checkpoint_under_both_launchers(shell, inception_weights):
+def test_a_killed_worker_carries_on_from_its_checkpoint(shell, inception_weights):
     """Two different searches at once in one new home, which both stay on loopback."""
     (shell.folder / "wild.yaml").write_text("{family: white, parameters: {gain: {choices: [2, 1e30]}}}")
     flags = [*UNCONFIRMED, "--set", "train.steps=60", "--set", "run.checkpoint_seconds=0"]
     flags += ["--data-dir", "fetched"]
     assert freqdiff.cli.run(["fetch", "--to", str(shell.folder / "fetched")]) == 0
-    searches = {
-        "inline": (["--space", "wild.yaml"], "ray::ImplicitFunc"),
-        "train": (["--family", "two_band", "--trials", "2"], "ray::RayTrainWorker"),
-    }
+    searches = {"wild": ["--space", "wild.yaml"], "tame": ["--family", "two_band", "--trials", "2"]}
     drivers = {
-        name: shell.search(*flags, *own, "--name", name, "--set", f"launcher={name}", prefix=shell.traced())
-        for name, (own, _) in searches.items()
+        name: shell.search(*flags, *own, "--name", name, prefix=shell.traced())
+        for name, own in searches.items()
     }
     waiting = dict(drivers)
 
@@ -32,19 +29,19 @@ def test_a_killed_worker_carries_on_from_its_checkpoint_under_both_launchers(she
         for name, driver in list(waiting.items()):
             if (shell.home / f"searches/{name}/checkpoints/trial-000/state.safetensors").exists():
                 driver.look()
-                (worker,) = driver.survivors(searches[name][1])
+                (worker,) = driver.survivors("ray::RayTrainWorker")
                 worker.kill()
                 del waiting[name]
         return not waiting
 
-    drivers["train"].wait_for(kill_ready_workers)
+    drivers["tame"].wait_for(kill_ready_workers)
     results = {name: driver.result() for name, driver in drivers.items()}
-    assert sorted(trial["state"] for trial in results["inline"]["trials"]) == [
+    assert sorted(trial["state"] for trial in results["wild"]["trials"]) == [
         "complete",
         "complete",
         "diverged",
     ]
-    assert [trial["state"] for trial in results["train"]["trials"]] == ["complete", "complete"]
+    assert [trial["state"] for trial in results["tame"]["trials"]] == ["complete", "complete"]
     runs = Store.of(shell.home).connect().search_runs(["1"])
     resumed = [run.data.metrics["resumed_at_step"] for run in runs if run.info.run_name == "trial 0: white"]
     assert len(runs) == 2 + 3 + 2

@@ -34,7 +34,7 @@ def test_every_signal_in_every_phase_loses_nothing(shell, monkeypatch, capsys):
         send(driver.process.pid, number)
         if number == signal.SIGKILL:
             assert driver.wait() == -signal.SIGKILL
-            wait_until(lambda: not driver.survivors("ray::ImplicitFunc"))  # noqa: B023
+            wait_until(lambda: not driver.survivors("ray::RayTrainWorker"))  # noqa: B023
         else:
             assert (driver.wait(), driver.survivors()) == (130, [])
             assert driver.err.read_text().endswith("the same command carries on.\n")

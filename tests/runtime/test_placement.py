@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from freqdiff import FreqdiffError, InputError
-from freqdiff.runtime import autoscaler
+from freqdiff import InputError
 from freqdiff.runtime.cluster import Node, cluster_address
-from freqdiff.runtime.placement import Placement
+from freqdiff.runtime.placement import Placement, this_machine
 from freqdiff.settings.sections import RunSettings
+from tests.support import refusal
 
 nodes = st.builds(Node, st.integers(4, 64), st.integers(0, 8))
 
@@ -26,7 +26,7 @@ def test_every_slot_fits_on_some_node(nodes, parallel, workers):
 
 
 def test_several_trials_share_a_gpu_but_a_team_does_not():
-    assert Placement.on([Node(16, 1)], RunSettings()).resources == {"CPU": 5, "GPU": 0.333}
+    assert Placement.on([Node(16, 1)], RunSettings()).resources == {"CPU": 4, "GPU": 0.25}
     assert Placement.on([Node(16, 2)], RunSettings(workers=2)).resources == {"CPU": 8, "GPU": 1}
 
 
@@ -58,49 +58,14 @@ def test_only_a_real_head_or_ray_address_means_a_cluster(tmp_path, monkeypatch):
     assert cluster_address() == "127.0.0.1:6379"
 
 
-@pytest.fixture
-def watchdog_over(monkeypatch):
-    """Gives a watchdog the statuses of a cluster with no worker, as Ray's own formatter writes them."""
-    from ray.autoscaler._private import node_provider_availability_tracker as availability
-    from ray.autoscaler._private.autoscaler import AutoscalerSummary
-    from ray.autoscaler._private.util import LoadMetricsSummary, format_info_string
-
-    def status(second, reason, starting):
-        refusal = availability.UnavailableNodeInformation(reason, "no")
-        record = availability.NodeAvailabilityRecord("gpu", False, second, refusal)
-        summary = AutoscalerSummary(
-            active_nodes={"head": 1},
-            idle_nodes={},
-            pending_nodes=[("worker", "gpu", "setting-up")] * starting,
-            pending_launches={"gpu": 3},
-            failed_nodes=[],
-            node_availability_summary=availability.NodeAvailabilitySummary({"gpu": record}),
-        )
-        return format_info_string(LoadMetricsSummary({}, [], [], [], []), summary, verbose=True)
-
-    def watchdog_over(*moments, wait_minutes=30):
-        monkeypatch.setattr(autoscaler, "SECONDS_BETWEEN_CHECKS", 0)
-        monkeypatch.setattr(autoscaler, "live_resources", lambda: [{"CPU": 8}])
-        watchdog = autoscaler.AutoscalerWatchdog(
-            Placement([Node(4, 1)], RunSettings(wait_minutes=wait_minutes), "auto")
-        )
-        for moment in moments:
-            monkeypatch.setattr(autoscaler, "autoscaler_status", lambda moment=moment: status(*moment))
-            watchdog.check()
-        return watchdog
-
-    return watchdog_over
+def test_a_few_runs_get_enough_slots_to_reach_every_card():
+    placement = Placement.on([Node(32, 4)], RunSettings())
+    assert [placement.slots_for(runs) for runs in (1, 3, 6)] == [4, 12, 16]
+    assert [placement.sharing(runs) for runs in (1, 4, 6, 99)] == [1, 1, 2, 4]
 
 
-def test_a_quota_that_refuses_every_worker_is_an_error(watchdog_over):
-    with pytest.raises(FreqdiffError, match=r"refuses to start a worker.*VcpuLimitExceeded"):
-        watchdog_over((1, "VcpuLimitExceeded", 0), (2, "VcpuLimitExceeded", 0))
-    with pytest.raises(FreqdiffError, match="refuses to start a worker"):
-        watchdog_over(*[(second, "LaunchFailed", 0) for second in range(11)])
-    with pytest.raises(FreqdiffError, match="no worker came"):
-        watchdog_over((1, "Other", 1), (1, "Other", 1), wait_minutes=1e-12)
-
-
-def test_an_old_refusal_or_one_worker_on_its_way_is_worth_waiting_for(watchdog_over):
-    assert watchdog_over(*[(1, "VcpuLimitExceeded", 0)] * 20).waiting_since
-    assert watchdog_over(*[(second, "VcpuLimitExceeded", 1) for second in range(20)]).waiting_since
+def test_a_card_that_torch_cannot_use_is_refused_unless_the_cpu_is_chosen(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("freqdiff.training.card.card_problem", lambda: "the driver is too old.")
+    search = "search", "--dataset", "mnist-5k", "--family", "white", "--home", tmp_path
+    assert "the driver is too old. To do without the GPU" in refusal(capsys, *search)
+    assert this_machine("cpu").cores

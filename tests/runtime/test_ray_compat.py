@@ -11,6 +11,8 @@ from tests.support import ROOT
 
 # Each name, with the parameters that we pass or the text that shows what we rely on.
 INTERNALS = {
+    "ray.train.v2._internal.callbacks.placement_group_callback:PlacementGroupCleanerCallback": [],
+    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer._create_default_callbacks": ["self"],
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER": [],
     "ray._private.ray_constants:DEBUG_AUTOSCALING_STATUS": [],
     "ray._private.services:start_ray_process": ["command", "process_type", "env_updates"],
@@ -37,6 +39,6 @@ def test_ray_still_names_its_head_and_its_dashboard_and_looks_for_a_cluster_file
 
 
 def test_no_other_module_reaches_into_ray_or_uses_a_mock():
-    private = re.compile(r"ray[\w.]*\._private|ray\.experimental|unittest")
+    private = re.compile(r"ray[\w.]*\._(private|internal)|ray\.experimental|unittest")
     users = [path.name for path in ROOT.glob("freqdiff/**/*.py") if private.search(path.read_text())]
     assert users == ["ray_compat.py"]

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from freqdiff import InputError
 from freqdiff.schema import parse_yaml
 from freqdiff.settings.presets import (
     PRESETS,
@@ -34,15 +35,15 @@ def test_a_file_may_nest_or_dot_its_keys(tmp_path):
     )
 
 
-def test_presets_choose_their_launcher_and_confirmation():
+def test_presets_choose_their_confirmation():
     chosen = [
-        (s.launcher, s.confirm.margin, s.confirm.control_trials > 0)
+        (s.confirm.margin, s.confirm.control_trials > 0)
         for s in map(preset_settings, ["quick", "standard", "paper"])
     ]
-    assert chosen == [("inline", 0.1, False), ("train", 0.03, True), ("train", 0.03, True)]
+    assert chosen == [(0.1, False), (0.03, True), (0.03, True)]
 
 
-@pytest.mark.parametrize("change", ["search.trials=99", "confirm.seeds=9", "launcher=train", "run.cores=1"])
+@pytest.mark.parametrize("change", ["search.trials=99", "confirm.seeds=9", "run.budget=1h", "run.cores=1"])
 def test_how_much_and_where_are_no_part_of_a_score(change):
     assert typed(change).scored() == typed().scored() != typed("train.batch=3").scored()
 
@@ -53,3 +54,18 @@ def test_the_reference_has_every_setting_with_its_value_under_each_preset():
     for column, preset in enumerate(PRESETS, 1):
         documented = sorted((row[0], parse_yaml(row[column], row[0])) for row in rows)
         assert documented == sorted(flatten(preset_settings(preset).model_dump(mode="json")).items())
+
+
+@pytest.mark.parametrize("text", ["90m", "1.5h", "1h30m", "90 min", "1H 30M", "5400s"])
+def test_a_budget_is_read_as_people_write_it(text):
+    assert typed(f"run.budget={text}").run.budget_seconds == 5400
+
+
+@pytest.mark.parametrize("text", ["90", "0m", "-5m", "1:30", "3 months", "soon"])
+def test_a_budget_without_a_clear_unit_is_refused(text):
+    with pytest.raises(InputError, match="write a time with its unit"):
+        typed(f"run.budget={text}")
+
+
+def test_the_settings_file_of_an_earlier_report_still_loads():
+    assert typed("launcher=inline") == typed()

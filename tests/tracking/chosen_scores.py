@@ -1,7 +1,6 @@
 """Scores that the test chooses, in place of training."""
 
 from freqdiff.noise.families import FAMILIES
-from freqdiff.training.records import Report
 from tests import support
 from tests.stand_ins import scored
 
@@ -16,7 +15,6 @@ FID = dict.fromkeys(FAMILIES, 19) | {
 }
 
 
-def give_chosen_scores(pool, task, runs, listen):
-    for run in runs:
-        listen(Report(run))
-        listen(scored(run, FID[run.operator.family]))
+class ChosenScores:
+    def trial(self, run):
+        yield scored(run, FID[run.operator.family])

@@ -1,19 +1,13 @@
 import pytest
 
 import freqdiff
-from freqdiff.runtime.pool import Pool
-from tests.tracking.chosen_scores import TINY, give_chosen_scores
+from tests.stand_ins import without_ray
+from tests.tracking.chosen_scores import TINY, ChosenScores
 
 
 @pytest.fixture
 def trained(monkeypatch, inception_weights):
-    done = []
-
-    def run(pool, task, runs, listen):
-        give_chosen_scores(pool, task, (done.append(run) or run for run in runs), listen)
-
-    monkeypatch.setattr(Pool, "run", run)
-    return done
+    return without_ray(monkeypatch, ChosenScores())
 
 
 @pytest.fixture

@@ -18,12 +18,12 @@ from mlflow import MlflowClient
 
 import freqdiff
 from freqdiff import FreqdiffError
-from freqdiff.runtime.pool import Pool
 from freqdiff.tracking.export import export_search
 from freqdiff.tracking.mirror import PARENT_TAG
 from freqdiff.tracking.store import Store
 from freqdiff.tracking.ui import links
-from tests.tracking.chosen_scores import TINY, give_chosen_scores
+from tests.stand_ins import without_ray
+from tests.tracking.chosen_scores import TINY, ChosenScores
 
 RUNS_A_SEARCH = 1 + 2 + 2 * 2
 KINDS_OF_FILE = [
@@ -88,7 +88,7 @@ def built(tmp_path_factory, inception_weights, empty_database):
     (home := root / "work/home").mkdir(parents=True)
     shutil.copy(empty_database, home)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Pool, "run", give_chosen_scores)
+        without_ray(patch, ChosenScores())
         patch.setenv("FREQDIFF_CACHE", str(root / "work/cache"))
         best, second = search("first", home).candidate, search("second", home)
         assert (second.verdict, second.best) == ("worse", best)

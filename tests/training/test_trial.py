@@ -7,12 +7,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from freqdiff import PowerLaw, TimeVarying, White
 from freqdiff.commands.prepared import Prepared
 from freqdiff.data.spectrum import Spectrum
+from freqdiff.runtime.cluster import Node
+from freqdiff.runtime.placement import Placement
+from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.model import new_process
 from freqdiff.training.muon import orthogonalise
 from freqdiff.training.protocol import Protocol
 from freqdiff.training.records import Run
 from freqdiff.training.trainer import Trainer
-from freqdiff.training.trial import Checkpoints, Trial
+from freqdiff.training.trial import Trial
 from tests.support import tiny_settings
 
 RUN = Run("trial-001", "trial", "power_law", 1, PowerLaw(-0.5), seed=7)
@@ -24,7 +27,7 @@ def task(digits, inception_weights, tmp_path):
     def task(**changes):
         protocol = Protocol(digits, tiny_settings(**changes), "cpu")
         return Prepared(protocol, lambda: inception_weights).task(
-            "validation", Checkpoints(str(tmp_path)), threads=1
+            "validation", Checkpoints(str(tmp_path)), Placement([Node(1)], protocol.settings.run)
         )
 
     return task

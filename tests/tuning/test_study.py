@@ -12,6 +12,7 @@ from freqdiff.noise.serialization import BuiltinFamily
 from freqdiff.report.result import Edge
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.records import Report
+from freqdiff.tuning import proposals
 from freqdiff.tuning.proposals import MOST_RUNS_MODELLED, observations, surrogate_means
 from freqdiff.tuning.space import Choice, Range, Space, find_spaces
 from freqdiff.tuning.study import Study
@@ -51,6 +52,24 @@ def test_the_search_leaves_a_region_that_diverges_or_fails(explored, bad):
     states = [run.state for run in study.ledger.of_role("trial")]
     assert bad in states[:5]
     assert states[5:].count("complete") >= 6
+    modelled = observations(study.ledger.of_role("trial"), "fid")
+    assert [run.state for run, _ in modelled[-states.count(bad) :]] == [bad] * states.count(bad)
+
+
+def test_with_many_slots_most_proposals_still_follow_results(tmp_path, monkeypatch):
+    asked, ask = [], proposals._ask_optuna
+    monkeypatch.setattr(proposals, "_ask_optuna", lambda *given: asked.append(given) or ask(*given))
+    with Ledger.open(tmp_path, {}) as ledger:
+        study, running = Study(ledger, find_spaces("power_law", None), tiny_settings(search__trials=24)), []
+        at_once = min(study.phase().at_once, 32)  # eight GPUs
+        for run in study.runs():
+            ledger.put(Report(run))
+            running.append(run)
+            if len(running) == at_once:
+                ended = running.pop(0)
+                fid = bowl({"dc_gain": 1} | ended.operator.parameters)
+                ledger.put(Report(replace(ended, state="complete", curves={"fid": [(1, fid)]})))
+    assert len(asked) >= 12
 
 
 @pytest.mark.parametrize("name", ["trial-001", "trial-004", "control-000"])
