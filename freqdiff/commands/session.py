@@ -87,6 +87,7 @@ class Session:
         """Train a phase's runs. `keep` is given a final model's report before its run is recorded as done."""
         if not phase.runs:
             return
+        self.recorder.follow()  # A new database is created while the workers start.
         self.pool.expect(phase.at_once)
         self.estimate  # noqa: B018 (reading the property runs the probe)
         for work in self.prepared.cached_work(phase.split):
@@ -94,7 +95,6 @@ class Session:
                 work.save(self._computed(work.compute))
         if isinstance(self.prepared, PreparedObjective):
             runs = (replace(run, seed=run.seed % SEEDS) for run in runs)
-        self.recorder.follow()  # This starts late, as creating a database would slow the work above.
         label = "Training" if keep else "Confirming" if phase.split == "test" else "Searching"
         most = "up to " if self.budget.is_set and label == "Searching" else ""
         console.print(f"{label}: {most}{counted(phase.runs, 'run')} to go.")

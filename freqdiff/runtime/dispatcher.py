@@ -159,7 +159,7 @@ class Dispatcher:
     def _fit(self, name: str, size: SlotSize, actor: Any) -> None:
         from ray.train import BackendConfig, FailureConfig, RunConfig, ScalingConfig
 
-        from freqdiff.runtime.ray_compat import trainer_without_cleaner
+        from freqdiff.runtime.ray_compat import lean_trainer
 
         backend = BackendConfig()  # A single worker needs no process group.
         if size.workers > 1:
@@ -168,7 +168,7 @@ class Dispatcher:
             meeting_file = None if self.on_cluster else f"{self.scratch}/{name}.meeting"
             backend = process_group("GPU" in size.resources, meeting_file)
         try:
-            trainer_without_cleaner(
+            lean_trainer(
                 partial(_serve, actor, name),
                 backend_config=backend,
                 scaling_config=ScalingConfig(

@@ -156,7 +156,7 @@ class RayPool(Pool):
             self.callback(ray.kill, self.dispatcher)
 
     def _attempt(self, task: Any, runs: Iterator[Run], listen: Listen, at_once: int) -> Setback | None:
-        self.expect(at_once)  # The workers start while Tune is imported.
+        self.expect(at_once)
         import ray
 
         from freqdiff.runtime.searcher import RunSearcher
@@ -171,6 +171,7 @@ class RayPool(Pool):
     def _call(self, function: Callable[[], Any], copies: int) -> list[Any]:
         self.expect(copies)
         import ray
+        import ray.tune  # The trials need it next, and the driver is idle while the workers start.
 
         shared = ray.put((Workdir(self.workdir.folder), function))
         results = [self.dispatcher.perform.remote([shared], None) for _ in range(copies)]

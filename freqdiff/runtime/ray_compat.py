@@ -92,19 +92,27 @@ def refused_zones(stdout: str) -> list[str]:
     return [f"{code}: {message}" for code, message in _REFUSED_ZONE.findall(stdout)]
 
 
-def trainer_without_cleaner(loop: Any, **options: Any) -> Any:
-    """Return Train's data-parallel trainer, without the actor that cleans up after a killed job.
+def lean_trainer(loop: Any, **options: Any) -> Any:
+    """Return Train's data-parallel trainer, without two actors that it would put on the head for each slot.
 
-    That actor is detached, and asks the dashboard when to end, so without a dashboard it never does. The
-    trainer is `TorchTrainer`'s base class, which does not import torch into every controller.
+    One cleans up after a killed job. It asks the dashboard when to end, so without a dashboard it never
+    does. The other serves Ray datasets, of which there are none, and on a large cluster its copies would fill
+    the head's memory. The trainer is `TorchTrainer`'s base class, which keeps torch out of the controllers.
     """
-    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+    from ray.train.v2._internal.callbacks import datasets, placement_group_callback
+    from ray.train.v2._internal.execution.callback import WorkerGroupCallback
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    unwanted = datasets.DatasetsCallback, placement_group_callback.PlacementGroupCleanerCallback
+
+    class NoDatasets(WorkerGroupCallback):
+        def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
+            return {"dataset_shard_provider": [None] * len(workers)}
 
     class Trainer(DataParallelTrainer):
         def _create_default_callbacks(self) -> list[Any]:
-            callbacks = super()._create_default_callbacks()
-            return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
+            kept = [each for each in super()._create_default_callbacks() if not isinstance(each, unwanted)]
+            return [*kept, NoDatasets()]
 
     return Trainer(loop, **options)
 

@@ -11,6 +11,10 @@ from tests.support import ROOT
 
 # Each name, with the parameters that we pass or the text that shows what we rely on.
 INTERNALS = {
+    "ray.train.v2._internal.callbacks.datasets:DatasetsCallback.before_init_train_context": ["workers"],
+    "ray.train.v2._internal.execution.worker_group.worker:RayTrainWorker.init_train_context": [
+        "dataset_shard_provider"
+    ],
     "ray.train.v2._internal.callbacks.placement_group_callback:PlacementGroupCleanerCallback": [],
     "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer._create_default_callbacks": ["self"],
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER": [],
