@@ -18,7 +18,7 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0}  # it trains nothing; its 32 GB hold about 1.5 GB of controllers for each running trial
+    resources: {CPU: 0}  # it trains nothing; its 32 GB hold about 0.6 GB of controllers for each running trial
     node_config:
       InstanceType: m6i.2xlarge
       # Ray's default image is Ubuntu 18.04, too old for PyTorch. This name holds in every region.
@@ -30,7 +30,7 @@ available_node_types:
     min_workers: 0
     resources: {}  # Ray fills them in from the instance type
     node_config:
-      InstanceType: g5.2xlarge  # one A10G, which has bf16, and 32 GB for three trials
+      InstanceType: g5.2xlarge  # one A10G, which has bf16, and 32 GB for four trials
       ImageId: *image
       BlockDeviceMappings:
         - DeviceName: /dev/sda1

@@ -134,11 +134,7 @@ class TrainingJob(Job):
             return Forecast(pool, settings, None, lambda split: 0, work, self.started)
         if isinstance(prepared, Prepared) and not request.weights_downloads():
             return Forecast(pool, settings, prepared.probe, prepared.uncached_images, work, self.started)
-        size, channels = (
-            request.expected_size,
-            request.source.named.channels if request.source and request.source.named else 3,
-        )
-        shape = prepared.dataset.train.shape[1:] if isinstance(prepared, Prepared) else (channels, *size)
+        shape = prepared.dataset.train.shape[1:] if isinstance(prepared, Prepared) else request.expected_shape
         references = settings.eval.references + settings.eval.samples
         return Forecast(
             pool,

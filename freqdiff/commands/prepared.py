@@ -172,17 +172,26 @@ class Prepared:
         return np.asarray(self.dataset.train)
 
 
-def stand_in_probe(settings: Settings, shape: tuple[int, ...], placement: Placement) -> Probe:
-    """Return a probe that needs no download: random pictures, and an untrained Inception."""
+def stand_in_probe(settings: Settings, shape: Sequence[int], placement: Placement) -> Probe:
+    """Return a probe that needs no download: random images, and an untrained Inception."""
     from torchvision.models import Inception3
 
-    images = np.random.default_rng(0).integers(256, size=(PROBE_IMAGES, *shape), dtype=np.uint8)
     state = Inception3(aux_logits=False, init_weights=False).state_dict()
     weights = {name: value.numpy() for name, value in state.items() if not name.startswith(("Mixed_7", "fc"))}
-    extractor = FeatureNetwork("inception", settings.eval.input_px or 299, weights, trained=False)
-    settings = settings.model_copy(update={"run": placement.settings})
-    spectrum = Spectrum.measure(images)
-    return Probe(images, 0, spectrum, extractor, settings, None, placement.device, placement.threads)
+    network = FeatureNetwork("inception", settings.eval.input_px or 299, weights, trained=False)
+    signal = np.random.default_rng(0).random((PROBE_IMAGES, *shape), np.float32)
+    pictures = shape[0] in (1, 3)
+    images = (255 * signal).astype(np.uint8) if pictures else signal
+    return Probe(
+        images,
+        0,
+        Spectrum.measure(images),
+        network if pictures else EachChannel(network),
+        settings.model_copy(update={"run": placement.settings}),
+        None,
+        placement.device,
+        placement.threads,
+    )
 
 
 class PreparedObjective:

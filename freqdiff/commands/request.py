@@ -114,6 +114,14 @@ class Request:
         side = self.source.named.side if self.source and self.source.named else DEFAULT_SIDE
         return self.settings.data.size or (side, side)
 
+    @property
+    def expected_shape(self) -> tuple[int, int, int]:
+        """Return `expected_size` after the channels of a named set, or else those that the network takes."""
+        if self.source and self.source.named:
+            return self.source.named.channels, *self.expected_size
+        unet, folded = self.settings.own.unet_config, self.settings.network.unshuffle**2
+        return (unet.get("in_channels", 3) // folded if unet else 3), *self.expected_size
+
     def check_at(self, size: Size, trains: bool) -> None:
         """Raise the errors of `prepare` that can be found before the images are downloaded."""
         settings, named = self.settings, self.source.named if self.source else None

@@ -130,10 +130,10 @@ def diffused(clean: Tensor, operator: Operator, t: int, seed: int = 0) -> Tensor
 def _show_plane(plot: Axes, w: Tensor) -> None:
     show(
         plot,
-        torch.fft.fftshift(w).numpy(),
+        torch.fft.fftshift(w).clamp(0.05, 20).numpy(),
         "w, DC in the centre",
         cmap="magma",
-        norm=LogNorm(0.05, 20, clip=True),
+        norm=LogNorm(0.05, 20),
     )
 
 

@@ -93,14 +93,18 @@ def refused_zones(stdout: str) -> list[str]:
 
 
 def lean_trainer(loop: Any, **options: Any) -> Any:
-    """Return Train's data-parallel trainer, without two actors that it would put on the head for each slot.
+    """Return Train's data-parallel trainer, without three helper actors that it would put on the head.
 
-    One cleans up after a killed job. It asks the dashboard when to end, so without a dashboard it never
-    does. The other serves Ray datasets, of which there are none, and on a large cluster its copies would fill
-    the head's memory. The trainer is `TorchTrainer`'s base class, which keeps torch out of the controllers.
+    - The cleaner of a killed job asks the dashboard when to end, so without a dashboard it never does.
+    - The server of Ray datasets has nothing to serve, and a copy for each slot fills the head's memory.
+    - The autoscaling coordinator asks for machines for minutes after a job is killed. The job's placement
+      group asks for them too, and only while it exists.
+
+    The trainer is `TorchTrainer`'s base class, which keeps torch out of the controllers.
     """
     from ray.train.v2._internal.callbacks import datasets, placement_group_callback
     from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     unwanted = datasets.DatasetsCallback, placement_group_callback.PlacementGroupCleanerCallback
@@ -109,10 +113,18 @@ def lean_trainer(loop: Any, **options: Any) -> Any:
         def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
             return {"dataset_shard_provider": [None] * len(workers)}
 
+    class NoRequests(FixedScalingPolicy):
+        def after_controller_start(self, train_run_context: Any) -> None:
+            pass
+
+        def _maybe_send_resource_request(self) -> None:
+            pass
+
     class Trainer(DataParallelTrainer):
-        def _create_default_callbacks(self) -> list[Any]:
-            kept = [each for each in super()._create_default_callbacks() if not isinstance(each, unwanted)]
-            return [*kept, NoDatasets()]
+        def _initialize_and_run_controller(self, **parts: Any) -> Any:
+            kept = [callback for callback in parts["callbacks"] if not isinstance(callback, unwanted)]
+            parts |= {"callbacks": [*kept, NoDatasets()], "scaling_policy": NoRequests(self.scaling_config)}
+            return super()._initialize_and_run_controller(**parts)
 
     return Trainer(loop, **options)
 

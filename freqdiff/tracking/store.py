@@ -167,7 +167,7 @@ def quiet_mlflow() -> Iterator[None]:
 
         for logger in map(logging.getLogger, ["mlflow", "alembic"]):
             undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
+            logger.setLevel(logging.CRITICAL)  # MLflow logs a traceback for each error that it raises.
         yield
 
 

@@ -112,7 +112,15 @@ class Probe:
         batch = min(samples, trainers[0].ema.batch_size)
         sampling = self._an_image(partial(self._warm_seconds, sample), batch)
         features = self._an_image(partial(self._warm_seconds, describe), min(samples, len(self.images)))
+        self._score_a_few()
         return Pace(set_up, step, sampling / SAMPLER_STEPS, features)
+
+    def _score_a_few(self) -> None:
+        """Try the device's linear algebra, which would otherwise first run at the end of a trial."""
+        from freqdiff.metrics.distances import fid
+
+        features = torch.randn(2, 16, 8, dtype=torch.float64, device=self.device)
+        fid(*features)
 
     def _an_image(self, seconds_for: Callable[[int], float], batch: int) -> float:
         """Return the seconds for one image of a batch. On a CPU, the batch grows only until it is slow."""

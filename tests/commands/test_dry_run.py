@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import as_json, refusal
+import freqdiff
+from freqdiff.runtime.cluster import Node
+from freqdiff.schema import read_yaml
+from tests.support import ROOT, TINY, as_json, refusal
 
 UNET = {
     "block_out_channels": [8],
@@ -79,3 +82,21 @@ def test_the_plan_shows_no_password(monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "postgresql://me:secret@localhost/runs")
     plan = as_json("search", "--dataset", "mnist-5k", "--family", "power_law", "--dry-run")["plan"]
     assert plan["record"] == "postgresql://localhost/runs"
+
+
+def test_it_times_a_network_of_any_channels_before_its_images_and_weights_are_downloaded(monkeypatch):
+    monkeypatch.setattr("freqdiff.commands.request.pending_downloads", lambda *_: ["the weights"])
+    Path("latent.json").write_text(json.dumps(UNET | {"in_channels": 4, "out_channels": 4}))
+    command = "search", "--dataset", "hf:owner/name", "--unet", "latent.json", "--set", "eval.input_size=43"
+    found = as_json(*command, "--dry-run")
+    least, most = found["estimated_range"]
+    assert least < found["estimated_seconds"] < most
+    assert found["plan"]["time"].startswith("about")
+
+
+def test_on_an_aws_head_the_plan_has_a_price(monkeypatch):
+    monkeypatch.setattr("freqdiff.commands.request.cluster_address", lambda: "auto")
+    monkeypatch.setattr("freqdiff.commands.request.survey", lambda address: [Node(1), Node(1)])
+    monkeypatch.setattr("freqdiff.commands.forecast.head_config", lambda: read_yaml(ROOT / "cluster.yaml"))
+    found = freqdiff.search("mnist-5k", "power_law", settings=TINY, dry_run=True)
+    assert "$2.81 an hour for the head and 2 workers" in found.plan["price"]

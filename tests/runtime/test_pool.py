@@ -1,5 +1,8 @@
 """Real Ray Tune and Ray Train, on one machine whose two GPUs exist only in Ray's books."""
 
+import re
+
+import psutil
 import pytest
 import ray
 
@@ -48,6 +51,9 @@ def test_one_train_worker_runs_every_trial_of_every_phase_and_outlives_an_error(
     assert len(attempts) == 5
     assert len({process for _, process, *_ in attempts}) == 1
     assert {in_train for *_, in_train in attempts} == {"True"}
+    titles = {"".join(p.info["cmdline"] or "").split(".")[0] for p in psutil.process_iter(["cmdline"])}
+    assert {"ray::TrainController", "ray::RayTrainWorker"} <= titles
+    assert not [title for title in titles if re.search("Cleaner|DatasetManager|Coordinator", title)]
 
 
 def test_operators_that_fail_do_not_end_a_search_while_white_noise_trains(perform, pool):

@@ -16,7 +16,8 @@ INTERNALS = {
         "dataset_shard_provider"
     ],
     "ray.train.v2._internal.callbacks.placement_group_callback:PlacementGroupCleanerCallback": [],
-    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer._create_default_callbacks": ["self"],
+    "ray.train.v2.api.data_parallel_trainer:DataParallelTrainer._initialize_and_run_controller": [],
+    "ray.train.v2._internal.execution.scaling_policy:FixedScalingPolicy._maybe_send_resource_request": [],
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER": [],
     "ray._private.ray_constants:DEBUG_AUTOSCALING_STATUS": [],
     "ray._private.services:start_ray_process": ["command", "process_type", "env_updates"],
