@@ -117,7 +117,7 @@ class Request:
     @property
     def expected_shape(self) -> tuple[int, int, int]:
         """Return `expected_size` after the channels of a named set, or else those that the network takes."""
-        if self.source and self.source.named:
+        if self.source and self.source.named and self.source.named.channels:
             return self.source.named.channels, *self.expected_size
         unet, folded = self.settings.own.unet_config, self.settings.network.unshuffle**2
         return (unet.get("in_channels", 3) // folded if unet else 3), *self.expected_size
