@@ -72,7 +72,7 @@ def joined(address: str, log: Path) -> Iterator[None]:
             return
         try:
             _knock(address)
-            with keeping_sigterm():
+            with keeping_hooks():
                 ray.init(address=address, log_to_driver=False)
         except (OSError, ray.exceptions.AuthenticationError) as error:
             cause = str(error).splitlines()[0].rstrip(".")
@@ -163,7 +163,7 @@ def local_ray(machine: Node, threads: int, log: Path) -> Iterator[None]:
             )
         try:
             with kept_to_loopback(Path(scratch)), logging_to(log), ending_new_children(first=ray.shutdown):
-                with keeping_sigterm():
+                with keeping_hooks():
                     ray.init(
                         address="local",
                         num_cpus=machine.cores,
@@ -206,11 +206,12 @@ def _keep_worker_logs(scratch: Path, log: Path) -> None:
 
 
 @contextmanager
-def keeping_sigterm() -> Iterator[None]:
-    """Restore the SIGTERM handler afterwards, because `ray.init` installs its own."""
+def keeping_hooks() -> Iterator[None]:
+    """Restore the SIGTERM handler and Python's debugger afterwards, because `ray.init` installs its own."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        yield
+        with environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}):
+            yield
     finally:
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)

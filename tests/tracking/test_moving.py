@@ -44,7 +44,7 @@ def interrupted(family, home, trained, after, **options):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            Pool, "run", lambda pool, task, runs, listen: run(pool, task, until_interrupted(runs), listen)
+            Pool, "run", lambda pool, task, runs, *rest: run(pool, task, until_interrupted(runs), *rest)
         )
         search(family, home, **options)
 
