@@ -85,4 +85,4 @@ def test_a_bad_space_names_the_file_and_the_cause(space_of, parameters, message)
 
 def test_a_space_with_silent_frequencies_is_refused(space_of):
     with pytest.raises(InputError, match=r"cannot train.*add floor"):
-        space_of("a: 0, b: {low: 0.5, high: 1}", "band_pass").check_trainable(32, 32)
+        space_of("a: 0, b: {low: 0.5, high: 1}", "band_pass").on((32, 32), None).check_trainable()
