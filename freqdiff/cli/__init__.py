@@ -42,7 +42,8 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(
             f"the disk is full ({error}): free some space and run this again." if full else str(error), FAILED
         )
-    if status == INTERRUPTED:  # Typer turns a KeyboardInterrupt into this status.
+    # Typer turns a KeyboardInterrupt into this status. For `ui`, that is the usual way to end.
+    if status == INTERRUPTED and arguments[0] != "ui":
         console.print("Interrupted. If you run it again, the same command carries on.")
     return status
 

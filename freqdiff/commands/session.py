@@ -120,8 +120,10 @@ class Session:
 
     def confirm(self, rounds: Iterable[Sequence[Run]]) -> None:
         """Train whichever of these test runs the ledger lacks, one round after another."""
-        for planned in rounds:
+        for number, planned in enumerate(rounds):
             owed = [run for run in planned if not self.ledger.runs.get(run.name, run).settled]
+            if number and owed:
+                console.print(f"Not decided yet. Going on to {counted(planned[-1].number + 1, 'seed')}.")
             self.train(Phase.of_tests(len(owed)), iter(owed))
             if failed := [ended for run in owed if not (ended := self.ledger.runs[run.name]).settled]:
                 spec, cause = failed[0].spec, failed[0].error

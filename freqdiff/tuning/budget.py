@@ -12,6 +12,7 @@ from freqdiff.tracking.ledger import Ledger
 
 FEWEST_TRIALS = 2  # white noise and a candidate
 FEWEST_SEEDS = 2
+SPARE_TIME = 1.2  # A suggested budget allows for the next probe being slower.
 # Seeds beyond the first stop are kept back from the trials only within this share of the budget.
 CONFIRMATION_SHARE = 2 / 3
 
@@ -81,7 +82,7 @@ class Budget:
             needed = self.clock.elapsed + self.clock.seconds(phases)
             raise InputError(
                 f"--budget is too short: the fewest runs that give a verdict take about {duration(needed)}. "
-                "Raise it, or lower train.steps or eval.samples."
+                f"Try --budget {math.ceil(SPARE_TIME * (self._spent_before + needed) / 60)}m, or lower train.steps."
             )
 
     def affords_a_trial(self, trials: Phase, confirm: ConfirmSettings) -> bool:
