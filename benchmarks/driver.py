@@ -1,6 +1,6 @@
-"""The driver's own speed: the real search command, with real Tune, Optuna and MLflow, on stand-in trials.
+"""The driver's own speed: the real search command, with real Tune, Train, Optuna and MLflow, on stand-in trials.
 
-python -m benchmarks.driver slots     # how busy 64 logical GPUs stay with trials of a minute
+python -m benchmarks.driver slots     # how busy 16 logical GPUs stay with trials of 20 s
 python -m benchmarks.driver trials    # what a trial and a resume cost after 50 and after 500 trials
 """
 
@@ -42,7 +42,7 @@ def search(home: str, trials: int) -> list[Run]:
     return list(result.trials)
 
 
-def slots(home: str, count: int = 64, seconds: float = 60, rounds: int = 4) -> None:
+def slots(home: str, count: int = 16, seconds: float = 20, rounds: int = 4) -> None:
     with stand_ins(seconds, Node(count, gpus=count)):
         runs = search(home, rounds * count)
     starts, ends = (np.array([run.final(name) for run in runs]) for name in ("start", "end"))

@@ -80,9 +80,10 @@ class Budget:
         """Refuse a new job whose smallest form does not fit."""
         if not self.ledger.runs and not self.affords(phases):
             needed = self.clock.elapsed + self.clock.seconds(phases)
+            minutes = math.ceil(SPARE_TIME * (self._spent_before + needed) / 60)
             raise InputError(
                 f"--budget is too short: the fewest runs that give a verdict take about {duration(needed)}. "
-                f"Try --budget {math.ceil(SPARE_TIME * (self._spent_before + needed) / 60)}m, or lower train.steps."
+                f"Try --budget {minutes}m, or lower train.steps."
             )
 
     def affords_a_trial(self, trials: Phase, confirm: ConfirmSettings) -> bool:
