@@ -1,4 +1,4 @@
-"""The driver's own speed: the real search command, with real Tune, Train, Optuna and MLflow, on stand-in trials.
+"""The driver's own speed: the real search, with Tune, Train, Optuna and MLflow, on stand-in trials.
 
 python -m benchmarks.driver slots     # how busy 16 logical GPUs stay with trials of 20 s
 python -m benchmarks.driver trials    # what a trial and a resume cost after 50 and after 500 trials
