@@ -20,7 +20,7 @@ from freqdiff.tuning.confirmation import DRIVER_SECONDS_A_RUN
 
 MOST_PROBES_AT_ONCE = 8
 SECONDS_A_PHASE = 3  # for starting a Tune experiment
-SECONDS_TO_CLOSE = 10  # for the report and the record
+SECONDS_TO_CLOSE = 5  # for the report and the record
 
 
 @dataclass(frozen=True)
