@@ -4,7 +4,7 @@ import hashlib
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -95,6 +95,12 @@ class Dataset:
 
     axes: str | None = None
     """The `data.axes` setting that the set was read with, kept for reading more files of the same layout."""
+
+    classes: tuple[str, ...] = ()
+    """The names of the classes, which labels index. It is empty unless `data.labels` is set."""
+
+    labels: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """For each split, its images' classes as int64. It is empty unless `data.labels` is set."""
 
 
 def prepare(source: Source) -> Dataset:

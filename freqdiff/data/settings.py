@@ -32,6 +32,9 @@ class DataSettings(Section):
     column: str | None = None
     """The Parquet column or `.npz` array to read, where several hold images."""
 
+    labels: bool = False
+    """Read each image's class, from its folder or from a label column."""
+
     kind: DataKind = "auto"
     """`pictures` become 8-bit grey or colour. `values` keep every channel and bit, and are normalised."""
 

@@ -33,6 +33,10 @@ class Options(TypedDict, total=False):
         "How the model is trained, such as spectral. Default: ddpm.", "NAME",
         commands=(*TRAINING, "inspect"), setting="recipe", repeated=True,
     )]
+    network: Annotated[str | None, Flag(
+        "Your function that builds a torch network.", "my.py:fn",
+        commands=(*TRAINING, "evaluate"), setting="own.network", repeated=True, copied="by content",
+    )]
     unet: Annotated[Any, Flag(
         "Your diffusers UNet2DModel's config.", "FILE|DIR", Path,
         setting="own.unet", repeated=True, copied="by content",

@@ -36,13 +36,16 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 SECONDS_A_UNIT = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 # Earlier releases stored these settings with models and reports. None of them affects a score.
 RETIRED = {"launcher"}
+# A protocol lists these only where they are changed, so it keeps its name and its registered model otherwise.
+LISTED_IF_CHANGED = {"train": ("flip", "label_dropout", "all_images"), "eval": ("guidance",)}
 MOST_SAMPLER_STEPS = 1000  # one for each timestep
 FIRST_STOP, STOP_GROWTH = 4, 1.6  # Confirmation tests after 4, 6, 10, 16, ... seeds.
 
 
 class OwnSettings(Section):
-    """The user's U-Net, scheduler and weights. Configs are kept as JSON, so saved models need no files."""
+    """The user's network, scheduler and weights. Configs are kept as JSON, so they need no files."""
 
+    network: str | None = None  # a function that builds a torch module, as `my.py:fn`
     unet: str | None = None
     scheduler: str | None = None
     weights: str | None = None
@@ -195,6 +198,9 @@ class TrainSettings(Section):
     cooldown: float = Field(default=0.0, ge=0, le=1)
     ema: Share = 0.999
     as_sampled: bool = False
+    flip: bool = False
+    label_dropout: Share = 0.1
+    all_images: bool = False  # whether a final model also trains on the validation and test images
 
 
 class EvalSettings(Section):
@@ -204,7 +210,8 @@ class EvalSettings(Section):
     input_size: Count | None = None
     samples: int = Field(default=10_000, ge=8)
     references: int = Field(default=10_000, ge=8)
-    sampler: Literal["ddpm", "ddim", "dpm_solver", "sde_dpm_solver"] = "dpm_solver"
+    sampler: Literal["ddpm", "ddim", "dpm_solver", "sde_dpm_solver", "stock"] = "dpm_solver"
+    guidance: float = Field(default=1.0, ge=0)  # 1 follows the label without guidance, and 0 ignores it.
     steps: int = Field(default=20, ge=2, le=MOST_SAMPLER_STEPS)
 
     @field_validator("extractor", "decoder")
@@ -369,6 +376,9 @@ class Settings(Section):
         Given the images' `size`, the network is described as it is built for them.
         """
         values = self.model_dump(mode="json", include={"recipe", "network", "train", "eval", "band"})
+        for name, keys in LISTED_IF_CHANGED.items():
+            changed = getattr(self, name).model_dump(exclude_defaults=True)
+            values[name] = {k: v for k, v in values[name].items() if k not in keys or k in changed}
         values["own"] = self.own.model_dump(include={"unet", "scheduler"}, exclude_none=True)
         values["eval"] |= {
             "input_size": self.eval.input_px,
