@@ -57,7 +57,7 @@ class Simulation(Ledger):
         study = Study(self, [SPACE], settings)
         with patch("freqdiff.tuning.proposals.observations", return_value=[]):
             self.execute(study.runs())
-        confirmation = Confirmation(self, [study.candidate()], self.operators(), settings.confirm, "fid")
+        confirmation = Confirmation(self, [study.sides()[0]], self.operators(), settings.confirm, "fid")
         for _ in confirmation.looks("white"):
             self.number_looks(self.tests)
             for runs in confirmation.rounds("white"):

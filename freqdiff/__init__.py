@@ -47,6 +47,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("freqdiff")
     if name not in _LAZY:
         raise AttributeError(f"module 'freqdiff' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

@@ -35,16 +35,18 @@ def search(
     objective: Objective | None = None,
     space: Location | None = None,
     trials: int | None = None,
+    baseline: AnyOperator | None = None,
     **options: Unpack[Options],
 ) -> Result:
-    """Find the best operator of one family (by default, of all families) and test it against white noise.
+    """Find the best operator of one family (by default, of all families) and test it against `baseline`.
 
+    The baseline is white noise by default.
     `objective(operator, seed)` replaces the built-in training. It returns or yields scores to minimise.
     """
     _refuse_beside_a_cluster("search", options)
     from freqdiff.commands.search import Search
 
-    return _decide(Search(dataset, family, space, trials, options, objective), options)
+    return _decide(Search(dataset, family, space, trials, options, objective, baseline), options)
 
 
 @as_a_guest()
@@ -53,6 +55,7 @@ def compare(
     operators: Sequence[AnyOperator],
     *,
     seeds: int | None = None,
+    baseline: AnyOperator | None = None,
     **options: Unpack[Options],
 ) -> Result:
     """Compare the given operators on fresh seeds, as a search's confirmation does, without searching."""
@@ -60,7 +63,8 @@ def compare(
     from freqdiff.commands.compare import Compare
 
     several = isinstance(operators, Sequence) and not isinstance(operators, str)
-    return _decide(Compare(dataset, operators if several else [operators], seeds, options), options)  # type: ignore[list-item]
+    listed: Any = operators if several else [operators]
+    return _decide(Compare(dataset, listed, seeds, options, baseline), options)
 
 
 @as_a_guest()

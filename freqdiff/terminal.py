@@ -1,5 +1,6 @@
 """Progress bars and message helpers. Output goes to stderr, so that stdout holds only results."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,3 +52,8 @@ def duration(seconds: float) -> str:
 def some_of(names: Sequence[str]) -> str:
     rest = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def change_text(metric: str, difference: float) -> str:
+    """Format a difference on the test scale: as a percentage for FID, and as it is for other metrics."""
+    return f"{100 * math.expm1(difference):+.1f} %" if metric == "fid" else f"{difference:+.3g}"

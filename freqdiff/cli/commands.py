@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 from typer import Argument, Context, Exit, Option, Typer
 
+import freqdiff
 from freqdiff.cli import summary
 from freqdiff.cli.flags import as_typed, job_options, typed_settings, typed_storage, with_shared_flags
 from freqdiff.cli.summary import report
@@ -38,9 +40,25 @@ FAMILY_HELP = (
 Dataset = Annotated[
     str, Option(metavar="NAME|PATH", help=f"{', '.join(NAMED_SETS)}, hf:OWNER/NAME, or your own images.")
 ]
+Baseline = Annotated[
+    str | None, Option(metavar="OPERATOR", help="What you train with today. Default: white noise.")
+]
 Stored = Annotated[
     str | None, Option(metavar="s3://...", help="First take the searches that jobs kept under this storage.")
 ]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"freqdiff {freqdiff.__version__}")
+        raise Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Typer takes the flags that precede a command's name from this function."""
 
 
 @app.command()
@@ -52,14 +70,16 @@ def search(
     space: Annotated[
         Path | None, Option(metavar="FILE", help="Your edit of a file in search_spaces/.")
     ] = None,
-    trials: Annotated[int | None, Option(metavar="N", help="White noise counts. Raise it to extend.")] = None,
+    trials: Annotated[int | None, Option(metavar="N", help="With the baseline. Raise to extend.")] = None,
+    baseline: Baseline = None,
 ) -> None:
-    """Find the best operator, and test it against white noise."""
+    """Find the best operator, and test it against white noise or your baseline."""
     if head := _head_for(context):
         _forward(context, head)
     from freqdiff.commands.search import Search
 
-    _perform(context, Search(dataset, family, space, trials, job_options(context)), summary.of_search)
+    job = Search(dataset, family, space, trials, job_options(context), baseline=baseline)
+    _perform(context, job, summary.of_search)
 
 
 @app.command()
@@ -73,13 +93,15 @@ def compare(
     seeds: Annotated[
         int | None, Option(metavar="N", help="Exactly this many fresh seeds. Default: until decided.")
     ] = None,
+    baseline: Baseline = None,
 ) -> None:
-    """Test operators against white noise, or against the first, on fresh seeds."""
+    """Test operators against white noise, or another baseline, on fresh seeds."""
     if head := _head_for(context):
         _forward(context, head)
     from freqdiff.commands.compare import Compare
 
-    _perform(context, Compare(dataset, operators, seeds, job_options(context)), summary.of_comparison)
+    job = Compare(dataset, operators, seeds, job_options(context), baseline)
+    _perform(context, job, summary.of_comparison)
 
 
 @app.command()
@@ -224,6 +246,24 @@ def export(
     finished = not (out.expanduser() / UNFINISHED_FILE).exists()
     content = {"name": name, "finished": finished, "out": str(out.absolute())}
     report(context.params, summary.of_export(name, finished, out), content)
+
+
+@app.command("list")
+@with_shared_flags
+def list_(context: Context) -> None:
+    """Show past searches and other jobs with their verdicts, the latest last."""
+    from freqdiff.tracking.history import history
+    from freqdiff.tracking.store import Store
+
+    home = context.params["home"]
+    if head := _head_for(context):
+        from freqdiff.remote.record import Record
+
+        (record := Record(head, home)).fetch()
+        record.describe()
+        home = record.home
+    jobs = history(store := Store.of(home))
+    report(context.params, summary.of_list(jobs, store.home), {"jobs": list(map(asdict, jobs))})
 
 
 @app.command()

@@ -26,7 +26,7 @@ FLAGS = OPTIONS | {
         "Print one JSON object on stdout, and all else on stderr.",
         "",
         bool,
-        (*ON_IMAGES, "sample", "fetch", "export"),
+        (*ON_IMAGES, "sample", "fetch", "export", "list"),
     ),
 }
 
@@ -34,7 +34,8 @@ FLAGS = OPTIONS | {
 def with_shared_flags(command: Command) -> Command:
     """Add the shared flags that apply to a command. The command reads their values from its context."""
     own = inspect.signature(command).parameters
-    added = [_parameter(name, flag) for name, flag in FLAGS.items() if command.__name__ in flag.commands]
+    typed = command.__name__.removesuffix("_")  # The underscore keeps `list_` from hiding the built-in.
+    added = [_parameter(name, flag) for name, flag in FLAGS.items() if typed in flag.commands]
 
     @functools.wraps(command)
     def with_flags(**values: Any) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from freqdiff.experiments.design import Reproduction
     from freqdiff.metrics.significance import Comparison
     from freqdiff.report.result import Result
+    from freqdiff.tracking.history import Listed
 
 Flags = Mapping[str, Any]
 TRIALS_SHOWN = 5
@@ -41,15 +42,15 @@ def report(flags: Flags, text: str, content: dict[str, Any]) -> None:
 def of_search(result: Result, flags: Flags) -> str:
     from freqdiff.report import words
 
-    white = result.trials[0]
+    baseline = result.baseline_trial
     shown = [
         run
         for rank, run in enumerate(result.ranked_trials())
-        if rank < TRIALS_SHOWN or run is white or run.spec == result.candidate_spec
+        if rank < TRIALS_SHOWN or run is baseline or run.spec == result.candidate_spec
     ]
     rows = [["trial", "operator", result.metric.upper(), ""]]
-    for run in shown + ([white] if white not in shown else []):
-        mark = "baseline" if run is white else ("candidate" if run.spec == result.candidate_spec else "")
+    for run in shown + ([baseline] if baseline not in shown else []):
+        mark = "baseline" if run is baseline else ("candidate" if run.spec == result.candidate_spec else "")
         rows.append([str(run.number), run.spec, words.outcome(run, result.metric), mark])
     states = ", ".join(
         f"{count} {state}" for state, count in Counter(run.state for run in result.trials).items()
@@ -57,8 +58,8 @@ def of_search(result: Result, flags: Flags) -> str:
     lines = ["", f"Best trials ({states})", *_table(rows), words.measured(result, "validation")]
     lines += _verdict(result)
     if result.best is not None:
-        still = " is still white noise" if str(result.best) == white.spec else f" is {result.best}"
-        lines += ["", f"{result.model_uri}{still}."]
+        holder = f"still {result.baseline_title}" if result.keeps_baseline else result.best
+        lines += ["", f"{result.model_uri} is {holder}."]
     shared = typed_again(flags, *OF_A_PROTOCOL, *PLACE)
     operator = result.model_uri if result.best_spec else str(result.operator_file)
     steps = [_ui(flags), ["freqdiff", "train", *shared, "--operator", operator, "--out", "model"]]
@@ -132,6 +133,17 @@ def of_fetch(result: Fetch, flags: Flags) -> str:
 def of_export(name: str, finished: bool, out: Path) -> str:
     state = "" if finished else " It is unfinished, and has no verdict yet."
     return f"Exported {name} to {out}.{state}\n\nNext\n  {shlex.join(_ui({'home': out, 'local': True}))}"
+
+
+def of_list(jobs: Sequence[Listed], home: Path) -> str:
+    if not jobs:
+        return f"There is no search in {home} yet."
+    rows = [["name", "changed", "verdict", "operator", "against", "change"]]
+    for job in jobs:
+        tests = [[t.verdict, t.operator, t.against, t.change] for t in job.comparisons]
+        first, *others = tests or [[job.state, "", "", ""]]
+        rows += [[job.name, job.changed[:16].replace("T", " "), *first], *(["", "", *row] for row in others)]
+    return "\n".join(line[2:] for line in _table(rows))
 
 
 def of_links(links: Mapping[str, str]) -> str:

@@ -26,16 +26,21 @@ UNKNOWN_SIZE = 0, 0  # No operator has this size, so a searched operator's spec 
 
 
 class Compare(TrainingJob):
-    """Tests operators against white noise if it is listed or only one is given, else against the first."""
+    """Tests operators against a baseline. By default that is white noise, or the first of several others."""
 
     takes_a_budget = True
 
     def __init__(
-        self, dataset: Location, operators: Sequence[AnyOperator], seeds: int | None, options: Options
+        self,
+        dataset: Location,
+        operators: Sequence[AnyOperator],
+        seeds: int | None,
+        options: Options,
+        baseline: AnyOperator | None = None,
     ) -> None:
-        self.request = request = Request.check(
-            dataset, options, {"confirm.seeds": seeds}, operators=operators
-        )
+        self.first_is_baseline = bool(baseline)
+        listed = [baseline, *operators] if baseline else operators
+        self.request = request = Request.check(dataset, options, {"confirm.seeds": seeds}, operators=listed)
         self._sides(request.operators, UNKNOWN_SIZE)
         if request.settings.confirm.skipped:
             raise InputError("a comparison needs --seeds 2 or more.")
@@ -83,19 +88,22 @@ class Compare(TrainingJob):
             if (operator := named[spec]).table:
                 spec = f"operator-{number}.json"
                 files[spec] = operator_text(operator)
-            flags += ["--operator", spec]
+            flags += ["--operator" if number else "--baseline", spec]
         return files | repeat_files(self.request.dataset, settings, "compare", *flags)
 
-    @staticmethod
     def _sides(
-        operators: Sequence[Operator], size: Size | None
+        self, operators: Sequence[Operator], size: Size | None
     ) -> tuple[list[str], str, dict[str, Operator]]:
         """Return the challengers' specs, the baseline's spec, and every operator by its spec."""
         named: dict[str, Operator] = {}
         for operator in operators:
-            operator = White() if operator.is_white else operator
+            operator = White(settings=operator.settings) if operator.is_white else operator
             named[spec_among(operator, size, named)] = operator
-        baseline = WHITE if WHITE in named or len(named) < 2 else next(iter(named))
+        if self.first_is_baseline:
+            baseline = next(iter(named))
+        else:
+            whites = (spec for spec, operator in named.items() if operator.is_white)
+            baseline = next(whites, WHITE if len(named) < 2 else next(iter(named)))
         if not (challengers := sorted(named.keys() - {baseline})):
-            raise InputError("there is nothing to compare: give an --operator other than white.")
+            raise InputError(f"there is nothing to compare: give an --operator other than {baseline}.")
         return challengers, baseline, {WHITE: White()} | named

@@ -1,5 +1,6 @@
 """A command's data, settings, operators and placement, all checked before any work starts."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,7 @@ from freqdiff.runtime.cluster import cluster_address, scratch_root, survey
 from freqdiff.runtime.placement import Placement, this_machine
 from freqdiff.settings.options import OPTIONS, Location, Options
 from freqdiff.settings.presets import flatten, from_preset, override, read_settings_file
+from freqdiff.settings.searchable import with_searched
 from freqdiff.settings.sections import Settings, as_setting
 from freqdiff.terminal import Download, console, counted
 from freqdiff.tracking.ledger import Ledger
@@ -87,6 +89,7 @@ class Request:
         found = [find_operator(operator, store) for operator in operators]
         if brought := _brought_by(found, settings, changes):
             settings = from_preset(preset, brought | changes)
+        settings, found = _sharing_settings(found, settings, changes)
         if (name := options.get("name")) is not None and name != slug(name):
             raise InputError(f"--name {name!r} cannot name a folder: try {slug(name)}.")
         data_dir = Path(given).expanduser() if (given := options.get("data_dir")) else None
@@ -198,3 +201,24 @@ def _brought_by(
             console.print(f"Using the {flag[2:]} that {found[0]} was found under. {flag} overrides it.")
             brought[key] = value
     return brought
+
+
+def _sharing_settings(
+    operators: Sequence[Operator], settings: Settings, changes: Mapping[str, Any]
+) -> tuple[Settings, list[Operator]]:
+    """Make each searched setting on which the operators agree the whole job's, unless the user chose it.
+
+    White noise then trains with it too, so that a comparison stays about the noise.
+    """
+    carried = [dict(operator.settings) for operator in operators]
+    values: dict[str, set[float]] = defaultdict(set)
+    for own in carried:
+        with_searched(settings, own)
+        for key, value in own.items():
+            values[key].add(value)
+    agreed = {key: min(found) for key, found in values.items() if len(found) == 1}
+    if shared := {key: value for key, value in agreed.items() if key not in changes}:
+        named = " and ".join(f"{key}={value:g}" for key, value in shared.items())
+        console.print(f"Using {named}, which came with the operator. --set overrides it.")
+    rest = ({key: value for key, value in own.items() if key not in agreed} for own in carried)
+    return with_searched(settings, shared), list(map(Operator.with_settings, operators, rest))

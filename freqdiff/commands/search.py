@@ -1,7 +1,7 @@
 """The `search` command: running the trials, confirming one candidate, and registering the result."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import decode_source
@@ -15,22 +15,25 @@ from freqdiff.commands.session import Session
 from freqdiff.errors import InputError
 from freqdiff.metrics.significance import Comparison
 from freqdiff.noise.custom import CustomFamily
-from freqdiff.noise.families import DataMatched
+from freqdiff.noise.families import DataMatched, White
 from freqdiff.noise.operator import Size
+from freqdiff.noise.serialization import operator_text
 from freqdiff.report.page import repeat_files
-from freqdiff.report.result import INCUMBENT_TITLE, WHITE_TITLE, Axis, Result
+from freqdiff.report.result import INCUMBENT_TITLE, WHITE_TITLE, Axis, Result, baseline_title
 from freqdiff.schema import yaml_text
 from freqdiff.settings.options import Location, Options
 from freqdiff.settings.presets import override
 from freqdiff.tracking.ledger import Ledger, Look
 from freqdiff.tracking.publish import Registration
+from freqdiff.tracking.registry import AnyOperator
 from freqdiff.training.objective import Objective, objective_name
 from freqdiff.training.protocol import AnyProtocol, slug
-from freqdiff.training.records import WHITE
 from freqdiff.tuning.budget import FEWEST_TRIALS, Phase, confirmation_phases
 from freqdiff.tuning.confirmation import Confirmation
-from freqdiff.tuning.space import AUTO, Range, Space, find_spaces
+from freqdiff.tuning.proposals import as_optuna_study
+from freqdiff.tuning.space import AUTO, Range, Space, baseline_space, find_spaces
 from freqdiff.tuning.study import Study
+from freqdiff.user_code import names_a_file
 
 OUR_TRAINING = "network.", "train.", "eval.", "band.", "own.", "recipe", "run.workers"
 
@@ -46,19 +49,24 @@ class Search(TrainingJob):
         trials: int | None,
         options: Options,
         objective: Objective | None = None,
+        baseline: AnyOperator | None = None,
     ) -> None:
         self.spaces, self.objective, self.scores = find_spaces(family, space), objective, objective is None
         self.auto = family in (None, AUTO) and space is None
         flags: dict[str, Any] = {"search.trials": trials}
         if objective is not None:
-            flags |= _settings_for_objective(objective, options)
+            flags |= _settings_for_objective(objective, options, self.spaces[0].settings)
             if dataset is None and self.auto:
                 self.spaces = [space for space in self.spaces if space.family != DataMatched.family]
         elif dataset is None:
             raise InputError("a search needs a dataset, or your own training code as objective=.")
-        self.request = Request.check(dataset, options, flags)
-        if len(self.spaces) > 1 and trials is None and "search.trials" not in typed_changes(options):
-            # The default budget suits one family. Shared by several, it gives each too few trials to model.
+        self.request = Request.check(dataset, options, flags, operators=[baseline] if baseline else [])
+        self.spaces[0].check_settings(self.request.settings)
+        given = next((operator for operator in self.request.operators if not operator.is_white), White())
+        self.baseline = baseline_space(given, beside=self.spaces[0])
+        is_shared = len(self.spaces) > 1 or self.baseline.searched
+        if is_shared and trials is None and "search.trials" not in typed_changes(options):
+            # The default budget suits one space. Shared by several, it gives each too few trials to model.
             doubled = {"search.trials": 2 * self.request.settings.search.trials}
             self.request = replace(self.request, settings=override(self.request.settings, doubled))
 
@@ -76,12 +84,16 @@ class Search(TrainingJob):
 
     def plan(self) -> Plan:
         request, settings, ours = self.request, self.request.settings, not self.objective
-        trials = f"{settings.search.trials}: white noise, then " + "\n".join(map(str, self.spaces))
+        first = self.baseline.operator({})
+        baseline = WHITE_TITLE if first.is_white else str(first)
+        trials = f"{settings.search.trials}: {baseline}, then " + "\n".join(map(str, self.spaces))
+        if self.baseline.searched:
+            trials += f"\nevery other trial tunes {' and '.join(self.baseline.searched)} for {baseline}"
         if (count := settings.search.trials - 1) < (families := len(self.spaces)):
             trials += (
                 f"\nonly the first {count} of these get a trial: raise --trials to {families + 1} or more"
             )
-        confirm = confirmation_plan(request, "one candidate and white noise", ours)
+        confirm = confirmation_plan(request, f"one candidate and {baseline}", ours)
         if not settings.confirm.skipped and (count := settings.confirm.control_trials):
             confirm += "\nafter a win, controls: white with gain tuned, and with dc_gain tuned"
             confirm += f", in {count} trials each"
@@ -103,7 +115,8 @@ class Search(TrainingJob):
             prepared = PreparedObjective(self.objective, request.settings, images, request.name)
         else:
             prepared = request.prepare()
-        self.spaces = _fitted(self.spaces, prepared.protocol)
+        self.baseline, *self.spaces = _fitted([self.baseline, *self.spaces], prepared.protocol)
+        prepared.protocol = replace(prepared.protocol, against=self._against())
         label = AUTO if self.auto else slug("-".join(space.family for space in self.spaces))
         spaces = {space.family: space.identity() for space in self.spaces}
         self.ledger = request.ledger_for(prepared.protocol, label, space=spaces)
@@ -119,27 +132,37 @@ class Search(TrainingJob):
         trials, *confirmation = super().least_work(ledger)
         return [trials._replace(runs=min(trials.runs, FEWEST_TRIALS)), *confirmation]
 
+    def _against(self) -> dict[str, Any]:
+        """Return what sets this search's baseline apart from plain white noise."""
+        operator = self.baseline.operator({})
+        against = {
+            "baseline": None if operator.is_white else operator.text_at(self.baseline.size),
+            "baseline_table": operator.table and operator.table.fingerprint,
+            "searched_settings": self.baseline.as_json(),
+        }
+        return {name: value for name, value in against.items() if value}
+
     def _study(self, ledger: Ledger, metric: str = "fid") -> Study:
         settings = self.request.settings
         fitted = ledger.fitted_to(settings.run.budget_seconds)
-        return Study(ledger, self.spaces, override(settings, fitted), metric)
+        return Study(ledger, self.spaces, override(settings, fitted), metric, self.baseline)
 
     def _confirm(self, session: Session, study: Study, registration: Registration) -> Result:
-        """Test the candidate against white noise. Only a winner meets the controls and the incumbent."""
-        candidate, ledger, budget = study.candidate(), session.ledger, session.budget
-        wanted = self.request.settings
-        settings = budget.fix(wanted.confirm, 2, _confirmed(ledger, candidate), wanted.search.trials)
+        """Test the candidate against the baseline. Only a winner meets the controls and the incumbent."""
+        (candidate, baseline), ledger, budget = study.sides(), session.ledger, session.budget
+        wanted, operators = self.request.settings, session.operators()
+        settings = budget.fix(wanted.confirm, 2, _confirmed(ledger, study.sides()), wanted.search.trials)
         slots = session.pool.placement.slots
         confirmation = Confirmation(
-            ledger, [candidate], session.operators(), settings, study.metric, slots, budget.affords_tests
+            ledger, [candidate], operators, settings, study.metric, slots, budget.affords_tests, baseline
         )
         if settings.skipped and not confirmation.look:
-            return self._result(session, candidate, [])
-        for look in confirmation.looks(WHITE):
+            return self._result(session, study, [])
+        for look in confirmation.looks(baseline):
             registration.number(look)
-            session.confirm(confirmation.rounds(WHITE))
-        comparisons = confirmation.comparisons(WHITE_TITLE, WHITE)
-        if (won := self._result(session, candidate, comparisons)).verdict != "better":
+            session.confirm(confirmation.rounds(baseline))
+        comparisons = confirmation.comparisons(baseline_title(operators[baseline]), baseline)
+        if (won := self._result(session, study, comparisons)).verdict != "better":
             return won
 
         # The incumbent goes first, because it decides `best` and a budget may not leave time for both.
@@ -154,7 +177,7 @@ class Search(TrainingJob):
         with_controls = self._controls(session, study, confirmation, comparisons[0].seeds)
         if with_controls is None:
             skipped.append("the controls")
-        result = self._result(session, candidate, comparisons + (with_controls or []) + with_incumbent)
+        result = self._result(session, study, comparisons + (with_controls or []) + with_incumbent)
         return replace(result, skipped=skipped)
 
     def _controls(
@@ -170,9 +193,10 @@ class Search(TrainingJob):
         session.confirm([confirmation.runs(controls.values(), seeds)])
         return [confirmation.comparison(candidate, *control, seeds) for control in controls.items()]
 
-    def _result(self, session: Session, candidate: str, comparisons: list[Comparison]) -> Result:
+    def _result(self, session: Session, study: Study, comparisons: list[Comparison]) -> Result:
+        candidate, baseline = study.sides()
         splits = ["validation", "test"] if comparisons else ["validation"]
-        result = session.result(comparisons, [candidate, WHITE], splits)
+        result = session.result(comparisons, [candidate, baseline], splits)
         trials = [
             replace(run, operator=result.operators[run.spec], metric=result.metric)
             for run in session.ledger.of_role("trial")
@@ -183,8 +207,16 @@ class Search(TrainingJob):
             for name, dimension in space.searched.items()
         ]
         chosen = next(run for run in trials if run.spec == candidate)
-        edges = next(space for space in self.spaces if space.name == chosen.group).edges(chosen.operator)
-        return replace(result, trials=trials, candidate_spec=candidate, axes=axes, edges=edges)
+        space = next(space for space in self.spaces if space.name == chosen.group)
+        return replace(
+            result,
+            trials=trials,
+            candidate_spec=candidate,
+            baseline_spec=baseline,
+            axes=axes,
+            edges=space.edges(chosen.operator, study.settings),
+            new_study=partial(as_optuna_study, self.spaces, trials, result.metric),
+        )
 
     def _repeat_files(self, result: Result, look: Look | None) -> dict[str, str]:
         counts = {
@@ -192,22 +224,27 @@ class Search(TrainingJob):
             **(look.as_settings() if look else {"confirm.seeds": 0}),
         }
         files, space = {}, self.spaces[0]
+        flags: tuple[str, ...]
         if len(self.spaces) > 1:
             flags = "--family", ",".join(space.family for space in self.spaces)
         else:
             flags = "--space", "space.yaml"
-            files["space.yaml"] = yaml_text({"family": space.family, "parameters": space.as_json()})
+            files["space.yaml"] = yaml_text(space.as_file())
             if isinstance(space.kind, CustomFamily):
                 files[space.kind.code.path.name] = decode_source(space.kind.code.code)
+        if not (baseline := self.baseline.operator({})).is_white:
+            files["baseline.json"] = operator_text(baseline)
+            flags += "--baseline", "baseline.json"
         files |= repeat_files(self.request.dataset, override(self.request.settings, counts), "search", *flags)
         if self.objective:  # A shell command cannot name a Python objective.
             del files["repeat.sh"]
         return files
 
 
-def _confirmed(ledger: Ledger, candidate: str | None = None) -> int:
-    """Return how many confirmation runs have ended for white noise and the candidate, by default the last."""
-    specs = [WHITE, *([candidate] if candidate else ledger.looks[-1].challengers if ledger.looks else [])]
+def _confirmed(ledger: Ledger, specs: Sequence[str] = ()) -> int:
+    """Return how many confirmation runs have ended for these sides, by default those of the last test."""
+    if not specs and ledger.looks:
+        specs = [*ledger.looks[-1].challengers, ledger.looks[-1].baseline]
     return sum(run.settled and run.spec in specs for run in ledger.of_role("confirm"))
 
 
@@ -218,7 +255,7 @@ def _fitted(spaces: Sequence[Space], protocol: AnyProtocol) -> list[Space]:
     for space in spaces:
         if space.family == DataMatched.family and power is None:
             raise InputError("data_matched follows the images' spectrum: give dataset= beside objective=.")
-        if isinstance(space.kind, CustomFamily) and not protocol.size:
+        if names_a_file(space.family) and not protocol.size:
             raise InputError(
                 f"{space.family} is evaluated at the images' size: give a dataset, or set data.size."
             )
@@ -226,14 +263,16 @@ def _fitted(spaces: Sequence[Space], protocol: AnyProtocol) -> list[Space]:
     return spaces
 
 
-def _settings_for_objective(objective: Objective, options: Options) -> dict[str, Any]:
+def _settings_for_objective(
+    objective: Objective, options: Options, searched: Iterable[str]
+) -> dict[str, Any]:
     """Return the default settings for a user's objective. Refuse a bad signature or ignored settings."""
     try:
         inspect.signature(objective).bind("operator", "seed")
     except (TypeError, ValueError):
         raise InputError("objective should be a function that takes (operator, seed).") from None
     typed = flagged_changes(options)
-    for key in typed:
+    for key in [*typed, *searched]:
         if key.startswith(OUR_TRAINING):
             raise InputError(
                 f"{key} has no effect on your own objective, which trains and scores as it likes."

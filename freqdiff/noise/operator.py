@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from functools import lru_cache
@@ -59,6 +59,8 @@ class Operator(ABC):
     `size` is the image size of the search, and `carry` says how the weights transfer to other sizes.
     `recipe` and `scheduler` record how the operator was searched or trained, and commands default to them.
     None of these four changes the weights at `size`, so `==` and `str` ignore them.
+
+    `settings` are the training settings that were searched beside the operator, such as `train.lr`.
     """
 
     family: ClassVar[str]
@@ -71,6 +73,7 @@ class Operator(ABC):
     recipe: str | None = field(default=None, compare=False, repr=False)
     scheduler: str | None = field(default=None, compare=False, repr=False)  # a diffusers config, as JSON
     table: Table | None = field(default=None, repr=False)  # per-frequency values that no formula gives
+    settings: tuple[tuple[str, float], ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         for name in self.parameter_names():
@@ -144,6 +147,12 @@ class Operator(ABC):
         """Bind the operator to images of `size` with (C, H, W) spectrum `power`, unless already bound."""
         return self if self.size else replace(self, size=size)
 
+    def with_settings(self, settings: Mapping[str, float]) -> Self:
+        return replace(self, settings=tuple((key, float(settings[key])) for key in sorted(settings)))
+
+    def same_noise_as(self, other: "Operator") -> bool:
+        return self.with_settings({}) == other.with_settings({}) or (self.is_white and other.is_white)
+
     @property
     def name(self) -> str:
         """The name that `--family` takes for this operator."""
@@ -161,6 +170,11 @@ class Operator(ABC):
         """All numeric parameters by name, with the family's own before the shared ones."""
         return {name: getattr(self, name) for name in self.parameter_names()}
 
+    @property
+    def values(self) -> dict[str, float]:
+        """All that a search can vary: the parameters, and then the settings."""
+        return self.parameters | dict(self.settings)
+
     @classmethod
     def parameter_names(cls) -> list[str]:
         return [f.name for f in sorted(cls._numbers(), key=lambda f: bool(f.kw_only))]
@@ -172,7 +186,7 @@ class Operator(ABC):
     def text_at(self, size: Size | None) -> str:
         """Return the shortest text that `--operator` reads back as this operator, on images of `size`."""
         defaults = {f.name: f.default for f in self._numbers()} | self._derived_defaults()
-        shown = {k: repr(v).removesuffix(".0") for k, v in self.parameters.items() if v != defaults.get(k)}
+        shown = {k: repr(v).removesuffix(".0") for k, v in self.values.items() if v != defaults.get(k)}
         if self.size and size and self.size != size and self.carry != "formula":
             shown |= {"size": "{}x{}".format(*self.size), "carry": self.carry}
         values = ",".join(f"{name}={value}" for name, value in shown.items())
@@ -219,6 +233,12 @@ class Operator(ABC):
         start = getattr(self, low)
         self._require(0 <= start < 1, low, "at least 0 and below 1")
         self._require(start < getattr(self, high) <= 1, high, f"above {low} ({start:g}) and at most 1")
+
+
+def split_settings(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split `values` into parameters and settings. Only a setting has a dot in its name."""
+    settings = {name: value for name, value in values.items() if "." in name}
+    return {name: value for name, value in values.items() if name not in settings}, settings
 
 
 def _require_own_weights(op: Operator) -> None:

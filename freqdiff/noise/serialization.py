@@ -12,7 +12,7 @@ from freqdiff.files import read_stamped, stamp, write_json
 from freqdiff.noise.custom import CustomFamily, CustomOperator, custom_operator
 from freqdiff.noise.families import FAMILIES, DataMatched
 from freqdiff.noise.grid import Table
-from freqdiff.noise.operator import Operator
+from freqdiff.noise.operator import Operator, split_settings
 from freqdiff.user_code import FUNCTION, UserFunction, names_a_file
 
 OPERATOR_FORMAT = "operator", 3
@@ -70,7 +70,8 @@ def parse_operator(text: str) -> Operator:
     rest = {name: given.pop(name) for name in ("size", "carry") if name in given}
     if rest.get("carry", "formula") != "formula" and "size" not in rest:
         raise InputError(f"operator {text!r} has a carry but no size to carry from: add one, as in size=32.")
-    return find_family(family.strip()).operator(given, **rest)
+    parameters, settings = split_settings(given)
+    return find_family(family.strip()).operator(parameters, **rest).with_settings(settings)
 
 
 def require_known_class(operator: Operator) -> None:
@@ -85,6 +86,8 @@ def require_known_class(operator: Operator) -> None:
 def operator_json(operator: Operator) -> dict[str, Any]:
     require_known_class(operator)
     content: dict[str, Any] = {"family": operator.family, "parameters": operator.parameters}
+    if operator.settings:
+        content["settings"] = dict(operator.settings)
     if operator.size:
         content |= {"size": list(operator.size), "carry": operator.carry}
     if operator.recipe:
@@ -106,11 +109,13 @@ def operator_from_json(content: Mapping[str, Any]) -> Operator:
     family, parameters = rest.pop("family", None), rest.pop("parameters", None)
     if not isinstance(family, str) or not isinstance(parameters, dict):
         raise InputError('it must hold a "family" and an object of "parameters".')
+    if not _are_numbers(settings := rest.pop("settings", {})):
+        raise InputError('its "settings" must be an object of numbers.')
     if key := TABLES.get(family):
         rest["table"] = Table.of(rest.pop(key, None), f'its "{key}"')
     function = str(rest.pop("function", family))
     for name in rest.keys() - {*OPTIONAL_KEYS, "table" if key else "size"}:
-        raise unknown("key", name, ["family", "parameters", *OPTIONAL_KEYS])
+        raise unknown("key", name, ["family", "parameters", "settings", *OPTIONAL_KEYS])
     if (scheduler := rest.get("scheduler")) is not None:
         if not isinstance(scheduler, dict):
             raise InputError('its "scheduler" must be a diffusers config.')
@@ -118,10 +123,10 @@ def operator_from_json(content: Mapping[str, Any]) -> Operator:
     if isinstance(rest.get("size"), list):
         rest["size"] = tuple(rest["size"])
     if family != CustomOperator.family:
-        return _builtin(family).operator(parameters, **rest)
-    if not all(isinstance(value, int | float) for value in parameters.values()):
+        return _builtin(family).operator(parameters, **rest).with_settings(settings)
+    if not _are_numbers(parameters):
         raise InputError('its "parameters" must be numbers.')
-    return custom_operator(function, parameters, **rest)
+    return custom_operator(function, parameters, **rest).with_settings(settings)
 
 
 def operator_text(operator: Operator) -> str:
@@ -139,6 +144,10 @@ def read_operator(path: Path) -> Operator:
         return operator_from_json(content)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _are_numbers(named: Any) -> bool:
+    return isinstance(named, dict) and all(isinstance(value, int | float) for value in named.values())
 
 
 def _builtin(name: Any) -> BuiltinFamily:

@@ -30,8 +30,10 @@ Flags = Sequence[tuple[str | None, str | None]]
 UNCLAIMED_PORTS = range(20_000, 30_000)  # above Ray's worker ports, and below the kernel's ephemeral ports
 
 COPIED = {spelling_of(name): flag.copied for name, flag in OPTIONS.items() if flag.copied}
-COPIED |= {"--dataset": "by place", "--space": "by content", "--operator": "by content", "--out": "by place"}
-FUNCTION_FLAGS = "--family", "--operator", "--set"
+OPERATOR_FLAGS = "--operator", "--baseline"
+COPIED |= {"--dataset": "by place", "--out": "by place"}
+COPIED |= dict.fromkeys(["--space", *OPERATOR_FLAGS], "by content")
+FUNCTION_FLAGS = "--family", "--network", "--set", *OPERATOR_FLAGS
 
 
 @dataclass(frozen=True)
@@ -209,7 +211,7 @@ class Input:
         if not value or not os.path.exists(os.path.expanduser(value)):  # noqa: PTH110, PTH111 (any text is safe)
             return None
         source = Path(os.path.abspath(Path(value).expanduser()))  # noqa: PTH100 (a link keeps its name)
-        if flag == "--operator":
+        if flag in OPERATOR_FLAGS:
             from freqdiff.noise.families import FAMILIES
             from freqdiff.noise.serialization import OPERATOR_FILE
 

@@ -21,6 +21,7 @@ from freqdiff.training.records import Run
 
 PACKAGES = "freqdiff torch torchvision torchmetrics diffusers ray optuna mlflow numpy pillow".split()  # noqa: SIM905
 PAGE_FILE, OVERVIEW_FILE, VERDICT_FILE = "report.html", "overview.png", "verdict.json"
+TRIALS_IN_A_NOTEBOOK = 5
 
 STYLE = """body {font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 1em auto; padding: 0 1em;
 background: white; color: #222} img {max-width: 100%} td, th {padding: 0 1.5em 0 0; text-align: left}"""
@@ -63,22 +64,36 @@ def verdict_json(result: Result) -> dict[str, Any]:
     return stamp("verdict", 2, content)
 
 
+def notebook_view(result: Result) -> str:
+    """Return the top of the report as HTML that has no style of its own, so that it suits any notebook."""
+    overview = result.report.with_name(OVERVIEW_FILE)
+    parts = _verdict(result, overview.read_bytes() if overview.exists() else None)
+    parts += _trials(result, result.ranked_trials()[:TRIALS_IN_A_NOTEBOOK], "Best trials")
+    # Without these classes, Jupyter would read the dollar signs in a name as mathematics.
+    opening = '<div class="tex2jax_ignore mathjax_ignore">'
+    return "\n".join([opening, *parts, tag("p", f"Report: {result.report}"), "</div>"])
+
+
 def _page(result: Result, overview: bytes, forward: bytes | None = None) -> str:
-    parts = [tag("h2", f"Verdict at {result.protocol.budget}")]
-    parts += [tag("p", line) for line in words.verdict_lines(result)]
-    if result.duels:
-        parts.append(tag("p", words.measured(result, "test")))
-    parts.append(picture(overview, "scores, weights and samples"))
+    parts = _verdict(result, overview)
     if forward:
         parts += [tag("h2", "The forward process"), picture(forward, "one image at rising timesteps")]
-    if result.trials:
-        unscored = [run for run in result.trials if run.state != "complete"]
-        rows = [
-            (r.number, r.spec, words.outcome(r, result.metric)) for r in result.ranked_trials() + unscored
-        ]
-        parts += [tag("h2", "Trials"), tag("p", words.measured(result, "validation"))]
-        parts.append(table(("trial", "operator", result.metric.upper()), *rows))
-    return document(result.name, parts)
+    unscored = [run for run in result.trials if run.state != "complete"]
+    return document(result.name, parts + _trials(result, result.ranked_trials() + unscored, "Trials"))
+
+
+def _verdict(result: Result, overview: bytes | None) -> list[str]:
+    lines = words.verdict_lines(result) + ([words.measured(result, "test")] if result.duels else [])
+    parts = [tag("h2", f"Verdict at {result.protocol.budget}"), *(tag("p", line) for line in lines)]
+    return parts + ([picture(overview, "scores, weights and samples")] if overview else [])
+
+
+def _trials(result: Result, runs: Sequence[Run], title: str) -> list[str]:
+    if not runs:
+        return []
+    rows = [(run.number, run.spec, words.outcome(run, result.metric)) for run in runs]
+    header = "trial", "operator", result.metric.upper()
+    return [tag("h2", title), tag("p", words.measured(result, "validation")), table(header, *rows)]
 
 
 def tag(name: str, text: object) -> str:

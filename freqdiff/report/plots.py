@@ -26,7 +26,7 @@ from freqdiff.noise.schedule import sigma_of_timestep
 from freqdiff.report.result import Axis, Result
 from freqdiff.training.objective import SCORE
 from freqdiff.training.postprocessing import viewable
-from freqdiff.training.records import WHITE, Run
+from freqdiff.training.records import Run
 
 TRIAL_COLOUR, CANDIDATE_COLOUR, WHITE_COLOUR, DATA_COLOUR = "#3b6fb6", "#d9480f", "#6c757d", "#2b8a3e"
 RADIUS_LABEL = "radius (0 is DC, 1 the corner)"
@@ -145,7 +145,7 @@ def _score_by_family(plot: Axes, result: Result, families: Sequence[str]) -> Non
 
 def _score_against(plot: Axes, result: Result, axis: Axis) -> None:
     runs = [run for run in result.trials if run.group == axis.family]
-    _mark_trials(plot, result, runs, lambda run: run.operator.parameters[axis.parameter])
+    _mark_trials(plot, result, runs, lambda run: run.operator.values[axis.parameter])
     plot.set_xlabel(f"{axis.family}: {axis.parameter}", parse_math=False)
     plot.locator_params("x", nbins=5)
     if axis.log and runs:
@@ -160,11 +160,10 @@ def _mark_trials(plot: Axes, result: Result, runs: Sequence[Run], x_of: Callable
             y = [0.97 if (score := run.final(result.metric)) is None else score for run in chosen]
             plot.plot(list(map(x_of, chosen)), y, label=label, ls="", **style)
 
-    if band := _white_band(result):
+    if band := _baseline_band(result):
         plot.axhspan(*band[1:], color=WHITE_COLOUR, alpha=0.15, linewidth=0)
-        plot.axhline(
-            band[0], color=WHITE_COLOUR, label="white ± 2 seed deviations" if result.duels else "white"
-        )
+        label = result.baseline_spec + (" ± 2 seed deviations" if result.duels else "")
+        plot.axhline(band[0], color=WHITE_COLOUR, label=label)
     complete = [run for run in runs if run.state == "complete"]
     mark(complete, "trial", marker="o", color=TRIAL_COLOUR)
     candidate = [run for run in complete if run.spec == result.candidate_spec]
@@ -174,19 +173,19 @@ def _mark_trials(plot: Axes, result: Result, runs: Sequence[Run], x_of: Callable
     plot.set_ylabel("score" if result.metric == SCORE else f"validation {result.metric.upper()}")
 
 
-def _white_band(result: Result) -> tuple[float, float, float] | None:
-    """Return white noise's trial score and a band around it, or None if that trial has no score.
+def _baseline_band(result: Result) -> tuple[float, float, float] | None:
+    """Return the baseline's trial score and a band around it, or None if that trial has no score.
 
     The band is ± 2 standard deviations of the per-seed difference that confirmation measured.
     """
-    white = result.trials[0].score
-    if white is None:
+    score = result.baseline_trial.score
+    if score is None:
         return None
     measured = result.duels[0].difference if result.duels else None
     reach = 2 * measured.spread if measured else 0.0
     if result.metric == "fid":
-        return white, white * math.exp(-reach), white * math.exp(reach)
-    return white, white - reach, white + reach
+        return score, score * math.exp(-reach), score * math.exp(reach)
+    return score, score - reach, score + reach
 
 
 def weights_over_spectrum(
@@ -199,7 +198,7 @@ def weights_over_spectrum(
         )
     others = iter([CANDIDATE_COLOUR])
     for spec, operator in operators.items():
-        colour = WHITE_COLOUR if spec == WHITE else next(others, None)
+        colour = WHITE_COLOUR if operator.is_white else next(others, None)
         (line,) = plot.plot(*radial_profile(operator.weights(*size)), color=colour, label=spec)
         _plot_low_end(plot, operator, size, line.get_color())
     plot.set(xlabel=RADIUS_LABEL, ylabel="amplitude", yscale="log", xlim=(0, 1))

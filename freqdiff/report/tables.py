@@ -10,6 +10,7 @@ import pyarrow as pa
 from freqdiff.metrics.significance import Comparison, Scores
 from freqdiff.report import words
 from freqdiff.report.result import Result
+from freqdiff.terminal import change_text
 from freqdiff.training.records import Run
 
 LATEX_WORDS = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -65,7 +66,7 @@ def runs_table(runs: Sequence[Run]) -> pa.Table:
 def _parameters(run: Run) -> dict[str, float]:
     """Return the operator's parameters, prefixing any that a user's function named like a fixed column."""
     taken = {"number", "role", "split", "state", "operator", "family", "seed", "seconds", *run.curves}
-    return {f"parameter_{name}" if name in taken else name: v for name, v in run.operator.parameters.items()}
+    return {f"parameter_{name}" if name in taken else name: v for name, v in run.operator.values.items()}
 
 
 def table_of(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
@@ -111,7 +112,7 @@ def _cells(comparison: Comparison) -> list[str]:
     change = ""
     if gap := comparison.difference:
         change = "{} ({} to {})".format(
-            *(words.change(comparison.metric, v) for v in (gap.estimate, gap.low, gap.high))
+            *(change_text(comparison.metric, v) for v in (gap.estimate, gap.low, gap.high))
         )
     return [
         *side(comparison.challenger),

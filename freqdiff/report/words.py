@@ -1,10 +1,11 @@
 """A result as sentences, shared so that the terminal, the report and the registry all say the same."""
 
-import math
 import re
 from typing import TYPE_CHECKING
 
 from freqdiff.metrics.significance import Comparison, Scores
+from freqdiff.noise.nearest_offset import NearestOffset
+from freqdiff.terminal import change_text
 from freqdiff.training.protocol import ObjectiveProtocol, Protocol
 from freqdiff.training.records import WHITE, Run
 
@@ -20,11 +21,6 @@ def outcome(run: Run, metric: str) -> str:
     return figure(run.final(metric)) if run.state == "complete" else f"{run.state}: {run.error}"
 
 
-def change(metric: str, difference: float) -> str:
-    """Format a difference on the test scale: as a percentage for FID, and as it is for other metrics."""
-    return f"{100 * math.expm1(difference):+.1f} %" if metric == "fid" else f"{difference:+.3g}"
-
-
 def percent(share: float) -> str:
     return f"{100 * share:.3g} %"
 
@@ -38,7 +34,7 @@ def comparison_sentence(comparison: Comparison) -> str:
     )
     if gap := comparison.difference:
         estimate, low, high = (
-            change(comparison.metric, value) for value in (gap.estimate, gap.low, gap.high)
+            change_text(comparison.metric, value) for value in (gap.estimate, gap.low, gap.high)
         )
         sentence += f", {estimate} ({percent(comparison.confidence)} interval {low} to {high})"
     return f"{sentence}. {_outlook(comparison)}".strip()
@@ -60,20 +56,32 @@ def verdict_lines(result: "Result") -> list[str]:
 
 def evidence(result: "Result") -> list[str]:
     unconfirmed = f"undecided: {result.candidate_spec} was not confirmed, since confirm.seeds is 0."
-    return (list(map(comparison_sentence, result.duels)) or [unconfirmed]) + limits(result)
+    offsets = [offset_sentence(*pair) for pair in result.nearest_offsets.items()]
+    return (list(map(comparison_sentence, result.duels)) or [unconfirmed]) + offsets + limits(result)
+
+
+def offset_sentence(spec: str, nearest: NearestOffset) -> str:
+    if not nearest.strength:
+        return f"No strength of offset noise comes nearer to {spec} than white noise does."
+    return (
+        f"The offset noise nearest to {spec} is --noise_offset {nearest.strength:g}, "
+        f"which captures {100 * nearest.captured:.0f} % of its departure from white noise."
+    )
 
 
 def decision(result: "Result") -> str:
-    if result.chosen_spec == result.candidate_spec and result.verdict == "better":
-        return f"Train with {result.chosen_spec}: it beats white noise."
-    if result.chosen_spec != WHITE:
-        return f"Train with {result.chosen_spec}: it was confirmed earlier, and this search did not beat it."
+    chosen, title = result.chosen_spec, result.baseline_title
+    if chosen == result.candidate_spec and result.verdict == "better":
+        return f"Train with {chosen}: it beats {title}."
+    if not result.keeps_baseline:
+        return f"Train with {chosen}: it was confirmed earlier, and this search did not beat it."
+    kept = title if chosen == WHITE else f"{title} ({chosen})"
     found = "the best operator that this search found"
     if result.verdict == "no_gain":
-        return f"Train with white noise: {found} does not gain {percent(result.duels[0].margin)}."
+        return f"Train with {kept}: {found} does not gain {percent(result.duels[0].margin)}."
     if result.verdict == "worse":
-        return f"Train with white noise: {found} is worse."
-    return f"Keep to white noise for now: {found} has not been shown to beat it."
+        return f"Train with {kept}: {found} is worse."
+    return f"Keep to {kept} for now: {found} has not been shown to beat it."
 
 
 def limits(result: "Result") -> list[str]:
@@ -130,9 +138,8 @@ def _outlook(comparison: Comparison) -> str:
         return "Seeds that change nothing bar a decision."
     if comparison.difference is None or not comparison.needs_seeds:
         return "Diverged seeds bar a decision."
-    gain, loss = (
-        change(comparison.metric, end)[1:] for end in (comparison.difference.low, comparison.difference.high)
-    )
+    gap = comparison.difference
+    gain, loss = (change_text(comparison.metric, end)[1:] for end in (gap.low, gap.high))
     margin = percent(comparison.margin)
     ruled_out = f"That rules out a gain above {gain} and a loss above {loss}, but not a gain of {margin}."
     if comparison.seeds_to_settle is None:

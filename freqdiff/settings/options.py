@@ -10,7 +10,7 @@ TRAINING = "search", "compare", "train", "reproduce"
 ON_IMAGES = *TRAINING, "evaluate", "inspect"
 # `reproduce` is left out because it has its own --corrupt.
 WITH_BANDS = tuple(command for command in ON_IMAGES if command != "reproduce")
-FOLLOWING_A_CLUSTER = *TRAINING, "export", "ui", "stop"
+FOLLOWING_A_CLUSTER = *TRAINING, "export", "list", "ui", "stop"
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Options(TypedDict, total=False):
     )]
     home: Annotated[Location | None, Flag(
         "Where the record is kept. Default: ./freqdiff-runs.", "DIR", Path,
-        commands=(*ON_IMAGES, "export", "ui"), repeated=True,
+        commands=(*ON_IMAGES, "export", "list", "ui"), repeated=True,
     )]
     name: Annotated[str | None, Flag("Names the record. Default: from the settings.", "NAME")]
     workers: Annotated[int | None, Flag(

@@ -15,7 +15,7 @@ from freqdiff.files import atomically, read_stamped, stamp, write_json
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.settings.presets import flatten
 from freqdiff.terminal import console
-from freqdiff.training.records import Report, Role, Run, WrittenFile
+from freqdiff.training.records import WHITE, Report, Role, Run, WrittenFile
 
 LEDGER_FORMAT, RUN_FORMAT = ("search", 3), ("run", 2)
 LEDGER_FILE = "search.json"
@@ -30,6 +30,7 @@ class Look:
     holder: str | None = None  # the spec of the incumbent (`best`), if the challenger also had to meet it
     stops: list[int] = field(default_factory=list)  # the seed counts at which it may decide
     number: int = 1  # its place among all the tests of its registered model, or of its comparison
+    baseline: str = WHITE  # the spec of a search's baseline, which more trials may tune further
 
     def as_settings(self) -> dict[str, int | None]:
         """Return the settings under which confirmation would run this look's seeds."""

@@ -192,7 +192,7 @@ class Mirror:
                 logged |= {(name, point.step) for point in self.client.get_metric_history(run_id, name)}
         else:
             run_id = self._create(run.name, run.title, {PARENT_TAG: self.parent_id, "role": run.role})
-        params = run.operator.parameters | {"operator": run.spec, "family": run.operator.name}
+        params = run.operator.values | {"operator": run.spec, "family": run.operator.name}
         tags = {"scored": text} if (text := self.ledger.measured.get(run.split)) else {}
         self.log(run_id, params=params | {"seed": run.seed}, tags=tags)
         with suppress(InputError):  # If there are no weights at this size, the run itself fails and says why.

@@ -16,12 +16,13 @@ from freqdiff.report.result import INCUMBENT_TITLE, Result
 from freqdiff.tracking.ledger import Look, Summary
 from freqdiff.tracking.mirror import NOTE_TAG, Mirror, Recorder
 from freqdiff.tracking.registry import (
+    BASELINE,
+    BASELINE_VERSION,
     BEST,
     CANDIDATE,
     DISPLACED_TAG,
     ORIGIN_TAG,
     TESTS_TAG,
-    WHITE_VERSION,
     back_up,
     create_version,
     folder_of,
@@ -32,7 +33,7 @@ from freqdiff.tracking.store import unless_missing
 from freqdiff.training.records import WHITE, spec_among
 
 Value = TypeVar("Value")
-BASELINE_TEXT = "The baseline: `best` stays white noise until an operator beats it."
+BASELINE_TEXT = "The baseline: `best` stays here until an operator beats it."
 
 
 def summary_of(result: Result) -> Summary:
@@ -40,7 +41,8 @@ def summary_of(result: Result) -> Summary:
     summary = Summary(digest(result.candidate_spec, result.chosen_spec, trials, verdict_json(result)))
     if result.trials:
         summary.tags = {"candidate": result.candidate_spec, "verdict": result.verdict}
-        for spec, title in (result.candidate_spec, "candidate"), (WHITE, "white"):
+        baseline = WHITE if result.baseline_spec == WHITE else "baseline"
+        for spec, title in (result.candidate_spec, "candidate"), (result.baseline_spec, baseline):
             if (mean := _test_mean(result, spec)) is not None:
                 summary.metrics[f"{title}_test_{result.metric}"] = mean
     summary.tags[NOTE_TAG] = f"{_text(result, words.verdict_lines(result))}\n\n{_picture(OVERVIEW_FILE)}"
@@ -142,7 +144,7 @@ class Registration:
         version = self._existing(candidate, result) or self._create(candidate, result)
         client.set_registered_model_alias(name, CANDIDATE, version.version)
         holds_best, met = incumbent_spec == candidate, result.comparison_with(incumbent_spec)
-        displaced = incumbent.tags.get(DISPLACED_TAG, WHITE_VERSION) if holds_best else incumbent.version
+        displaced = incumbent.tags.get(DISPLACED_TAG, BASELINE_VERSION) if holds_best else incumbent.version
         if result.verdict == "better" and (met is None or met.verdict == "better"):
             client.set_model_version_tag(name, version.version, DISPLACED_TAG, displaced)
             incumbent = version
@@ -158,13 +160,13 @@ class Registration:
 
     def _incumbent(self, result: Result) -> Any:
         if BEST not in self.client.get_registered_model(self.name).aliases:
-            white = self._existing(WHITE, result) or self._create(WHITE, result)
-            self.client.set_registered_model_alias(self.name, BEST, white.version)
+            first = self._existing(result.baseline_spec, result) or self._create(result.baseline_spec, result)
+            self.client.set_registered_model_alias(self.name, BEST, first.version)
         return self.client.get_model_version_by_alias(self.name, BEST)
 
     def _described(self, version: Any, result: Result) -> tuple[str, Operator]:
         operator = operator_of(self.client, version, self.store)
-        return spec_among(operator, None, result.operators), operator
+        return spec_among(operator, result.protocol.size, result.operators), operator
 
     def _origin(self, spec: str, result: Result) -> str:
         return digest(self.ledger.id, spec, result.duels[0].seeds if result.duels else 0, result.verdict)[:16]
@@ -184,12 +186,12 @@ class Registration:
             files["samples.png"] = result.samples[spec].read_bytes()
         self.mirror.log_files(run_id, files, folder := folder_of(origin))
 
-        verdict = "baseline" if spec == WHITE else result.verdict
+        verdict = BASELINE if spec == result.baseline_spec else result.verdict
         tags = {"operator": spec, "verdict": verdict, "search": result.name, ORIGIN_TAG: origin}
         tags["protocol"] = json.dumps(result.protocol.as_json())
         if (mean := _test_mean(result, spec)) is not None:
             tags[f"test_{result.metric}"] = words.figure(mean)
-        text = BASELINE_TEXT if spec == WHITE else _text(result, words.evidence(result))
+        text = BASELINE_TEXT if verdict == BASELINE else _text(result, words.evidence(result))
         pictures = " ".join(_picture(f"{folder}/{name}") for name in files if name.endswith(".png"))
         number = create_version(self.client, self.name, 1, run_id, tags, f"`{spec}`\n\n{text}\n\n{pictures}")
         return self.client.get_model_version(self.name, number)

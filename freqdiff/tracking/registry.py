@@ -29,7 +29,6 @@ from freqdiff.settings.sections import with_scheduler_as_ddpm
 from freqdiff.tracking.ledger import Ledger, size_in
 from freqdiff.tracking.store import Store, linked_to, unless_missing
 from freqdiff.training.model import MODEL_FILE, read_about
-from freqdiff.training.records import WHITE
 from freqdiff.user_code import names_a_file
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ BACKUP_FORMAT, BACKUP_FILE = ("registry", 1), "registry.json"
 ORIGIN_TAG, TESTS_TAG, DISPLACED_TAG = "freqdiff.origin", "freqdiff.tests", "freqdiff.displaced_version"
 HOST_TAG = "freqdiff.files_in_run"  # MLflow cannot change a version's source, so this tag names the new run.
 SAVED_TAG = "freqdiff.backed_up"  # a `Moment`, which travels with the backup to other machines
-WHITE_VERSION = "1"
+BASELINE, BASELINE_VERSION = "baseline", "1"  # the verdict tag and the number of a model's first version
 
 
 class BestIsWhite(UserWarning):
@@ -161,9 +160,9 @@ class Version:
 class Moment(NamedTuple):
     """When a model was backed up. A machine that missed the last change of `best` sorts as earlier."""
 
-    best_since: float = 0  # 0 for as long as white noise has never lost `best`
+    best_since: float = 0  # 0 for as long as the baseline has never lost `best`
     time: float = 0
-    best: str = ""  # the origin of the version that holds `best`, unless that is white noise
+    best: str = ""  # the origin of the version that holds `best`, unless that is the baseline
 
     @classmethod
     def of(cls, tags: Mapping[str, str]) -> Self:
@@ -221,7 +220,7 @@ def back_up(mirror: "Mirror", name: str) -> None:
     client, ledger = mirror.client, mirror.ledger
     model, versions = client.get_registered_model(name), versions_of(client, name)
     aliases = {alias: int(number) for alias, number in model.aliases.items()}
-    winners = {int(v.version): v.tags[ORIGIN_TAG] for v in versions if v.tags["operator"] != WHITE}
+    winners = {int(v.version): v.tags[ORIGIN_TAG] for v in versions if v.tags["verdict"] != BASELINE}
     moment = Moment.of(model.tags).then(winners.get(aliases.get(BEST, 0), ""))
     tags = model.tags | {SAVED_TAG: json.dumps(moment)}
     client.set_registered_model_tag(name, SAVED_TAG, tags[SAVED_TAG])
@@ -230,7 +229,7 @@ def back_up(mirror: "Mirror", name: str) -> None:
         for v in versions
         if v.tags.get("search") == ledger.folder.name or int(v.version) in aliases.values()
     ]
-    needed = {str(v.version) for v in own} | {v.tags.get(DISPLACED_TAG, WHITE_VERSION) for v in own}
+    needed = {str(v.version) for v in own} | {v.tags.get(DISPLACED_TAG, BASELINE_VERSION) for v in own}
     kept = [
         Version(int(v.version), _lasting(v.tags), v.description or "", _encoded(download_files(client, v)))
         for v in versions

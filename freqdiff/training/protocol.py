@@ -24,13 +24,15 @@ class Protocol:
     settings: Settings
     device: str  # The device affects scores: a GPU trains in bf16, and a CPU in float32.
     files: Mapping[str, str] = field(default_factory=dict)  # fingerprints of the files that settings name
+    # A search's baseline and searched settings, if it has any. Its `best` means nothing under others.
+    against: Mapping[str, Any] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         shape = list(self.dataset.train.shape[1:])
         data = {"name": self.dataset.name, "fingerprint": self.dataset.fingerprint, "shape": shape}
         files = {"files": dict(self.files)} if self.files else {}
         scored = self.settings.scored(self.size)
-        return {"method": METHOD, "data": data, "device": self.device, **scored, **files}
+        return {"method": METHOD, "data": data, "device": self.device, **scored, **files, **self.against}
 
     @property
     def images(self) -> Self:
@@ -109,6 +111,7 @@ class ObjectiveProtocol:
     images: Protocol | None
     # The search's name stands for inputs that the code does not show, such as the files that it reads.
     search_name: str | None = None
+    against: Mapping[str, Any] = field(default_factory=dict)
     metric = SCORE
 
     def as_json(self) -> dict[str, Any]:
@@ -116,7 +119,7 @@ class ObjectiveProtocol:
         size = self.size and list(self.size)
         objective = {"name": self.function, "code": self.fingerprint}
         objective |= {"search_name": self.search_name} if self.search_name else {}
-        return {"method": METHOD, "data": data, "size": size, "objective": objective}
+        return {"method": METHOD, "data": data, "size": size, "objective": objective, **self.against}
 
     @property
     def subject(self) -> str:

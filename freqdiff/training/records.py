@@ -58,7 +58,7 @@ class Run:
     @property
     def exploratory(self) -> bool:
         """Return whether the operator is a search's guess, which the training may be unable to use."""
-        return self.role in ("trial", "control") and self.spec != WHITE
+        return self.role == "control" or (self.role == "trial" and self.number > 0)
 
     def final(self, metric: str) -> float | None:
         """Return the last value of the metric's curve, or None unless the run is complete and has one."""

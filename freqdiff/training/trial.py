@@ -19,6 +19,7 @@ from freqdiff.data.spectrum import Spectrum
 from freqdiff.errors import Diverged
 from freqdiff.files import stamp
 from freqdiff.metrics.scorer import Scorer
+from freqdiff.settings.searchable import with_searched
 from freqdiff.settings.sections import Settings
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.model import Weights, new_process
@@ -81,7 +82,7 @@ class Trial:
     """Iterating over a trial runs it. The last report is `complete` or `diverged`."""
 
     def __init__(self, task: Task, run: Run) -> None:
-        self.task = task
+        self.task = task = replace(task, settings=with_searched(task.settings, dict(run.operator.settings)))
         self.run = replace(run, state="running", step=0, seconds=0.0, curves={}, error="")
         self.process = new_process(task.settings, run.operator, task.spectrum, task.shown.pictures)
         self.trainer = Trainer(

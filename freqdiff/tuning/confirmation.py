@@ -10,7 +10,7 @@ from freqdiff.metrics.significance import Comparison, ErrorRates
 from freqdiff.noise.operator import Operator
 from freqdiff.settings.sections import ConfirmSettings
 from freqdiff.tracking.ledger import Ledger, Look
-from freqdiff.training.records import Run, derive_seed
+from freqdiff.training.records import WHITE, Run, derive_seed
 
 # The driver takes this long to start and record a run, which is most of the cost of a fast objective.
 DRIVER_SECONDS_A_RUN = 0.4
@@ -30,10 +30,12 @@ class Confirmation:
     metric: str
     slots: int = 1  # how many runs train at once
     affords: Callable[[int], bool] = lambda runs: True  # whether there is time for this many more runs
+    baseline: str = WHITE  # A search's candidate needs a new test if this changes.
 
     @property
     def look(self) -> Look | None:
-        return next((look for look in self.ledger.looks[::-1] if look.challengers == self.challengers), None)
+        sides = self.challengers, self.baseline
+        return next((k for k in self.ledger.looks[::-1] if (k.challengers, k.baseline) == sides), None)
 
     def looks(self, baseline: str) -> Iterator[Look]:
         """Yield the test to run, then another if it is undecided and the settings now allow more seeds."""
@@ -91,9 +93,10 @@ class Confirmation:
 
     def _open(self, stops: list[int]) -> Look:
         number = 1 + max((look.number for look in self.ledger.looks), default=0)
-        self.ledger.looks.append(Look(self.challengers, stops[0], stops=stops, number=number))
+        look = Look(self.challengers, stops[0], stops=stops, number=number, baseline=self.baseline)
+        self.ledger.looks.append(look)
         self.ledger.save()
-        return self.ledger.looks[-1]
+        return look
 
     def _current(self) -> tuple[Look, list[int]]:
         """Return the current look, and its stops that have begun or that the settings still allow."""

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,10 +54,10 @@ def observations(runs: Sequence[Run], metric: str) -> list[tuple[Run, float]]:
 
 def propose(space: Space, runs: Sequence[Run], metric: str, seed: int) -> Operator:
     """Return the next operator: evenly spread at first, then from Optuna once there is enough to model."""
-    tried, scored = Counter(run.spec for run in runs), _scores(runs, metric)
+    tried, scored = Counter(str(run.operator) for run in runs), _scores(runs, metric)
     too_good, _ = _fences(scored, WILD)
     for run, value in scored:
-        if value < too_good and tried[run.spec] == 1:
+        if value < too_good and tried[str(run.operator)] == 1:
             return run.operator  # Repeat a suspiciously good score on another seed before trusting it.
     known, dimensions = observations(runs, metric), len(space.searched)
     spread = (space.at(spread_point(dimensions, len(runs) + n, seed)) for n in range(MOST_POINTS_TRIED))
@@ -67,7 +68,7 @@ def propose(space: Space, runs: Sequence[Run], metric: str, seed: int) -> Operat
     # Optuna may propose the same corner again. Allow the repeat only if no untried operator is found.
     if new := next((operator for operator in chain([first], spread) if str(operator) not in tried), None):
         return new
-    failed = any(run.state == "failed" and run.spec == str(first) for run in runs)
+    failed = any(run.state == "failed" and run.operator == first for run in runs)
     return min(scored, key=lambda pair: pair[1])[0].operator if failed and scored else first
 
 
@@ -124,15 +125,9 @@ def _quiet_optuna() -> Iterator[None]:
 def _ask_optuna(space: Space, known: list[tuple[Run, float]], running: list[Run], seed: int) -> Operator:
     """Ask Optuna for an operator. The study is rebuilt each time, so resuming changes no proposal."""
     import optuna
-    from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
     from optuna.trial import TrialState, create_trial
 
-    distributions: dict[str, BaseDistribution] = {
-        name: FloatDistribution(d.low, d.high, d.log)
-        if isinstance(d, Range)
-        else CategoricalDistribution(d.values)
-        for name, d in space.searched.items()
-    }
+    distributions = _distributions(space)
     if len(running) <= MOST_RUNNING_FOR_GP:
         sampler: optuna.samplers.BaseSampler = optuna.samplers.GPSampler(
             seed=seed % 2**32, n_startup_trials=0
@@ -151,6 +146,44 @@ def _ask_optuna(space: Space, known: list[tuple[Run, float]], running: list[Run]
             for name, d in space.searched.items()
         }
     )
+
+
+@_quiet_optuna()
+def as_optuna_study(spaces: Sequence[Space], runs: Sequence[Run], metric: str) -> Any:
+    """Return the trials of `spaces` as a study. With several, parameters carry their family's name."""
+    import optuna
+    from optuna.trial import TrialState, create_trial
+
+    study, named = optuna.create_study(direction="minimize"), {space.name: space for space in spaces}
+    families = optuna.distributions.CategoricalDistribution(list(named))
+    for run in runs:
+        if not (space := named.get(run.group)):
+            continue
+        params: dict[str, Any] = space.values(run.operator)
+        distributions = _distributions(space)
+        if len(spaces) > 1:
+            params = {"family": space.name} | {f"{space.name}.{k}": v for k, v in params.items()}
+            distributions = {"family": families} | {f"{space.name}.{k}": d for k, d in distributions.items()}
+        trial = create_trial(
+            state=TrialState.COMPLETE if run.state == "complete" else TrialState.FAIL,
+            value=run.final(metric),
+            params=params,
+            distributions=distributions,
+            user_attrs={"number": run.number, "operator": run.spec},
+        )
+        study.add_trial(trial)
+    return study
+
+
+def _distributions(space: Space) -> dict[str, Any]:
+    from optuna.distributions import CategoricalDistribution, FloatDistribution
+
+    return {
+        name: FloatDistribution(d.low, d.high, d.log)
+        if isinstance(d, Range)
+        else CategoricalDistribution(d.values)
+        for name, d in space.searched.items()
+    }
 
 
 def suggest(space: Space, recipe: str) -> Operator | None:
@@ -184,8 +217,13 @@ def _coarse(power: torch.Tensor) -> torch.Tensor:
     return (coarse + mirrored(coarse)) / 2
 
 
-def choose(spaces: Sequence[Space], runs: Sequence[Run], metric: str) -> str | None:
-    """Return the spec of the trained operator, other than white, with the lowest expected score."""
+def choose(
+    spaces: Sequence[Space],
+    runs: Sequence[Run],
+    metric: str,
+    eligible: Callable[[Operator], bool] = lambda operator: not operator.is_white,
+) -> str | None:
+    """Return the spec of the trained, eligible operator with the lowest expected score."""
     known, points = [], []
     # A failed run says nothing about the scores of nearby operators.
     runs = [run for run in runs if run.state != "failed"]
@@ -200,7 +238,7 @@ def choose(spaces: Sequence[Space], runs: Sequence[Run], metric: str) -> str | N
         return None
     means = surrogate_means(np.array(points), np.array([value for _, value in known]))
     ranked = (known[index][0] for index in np.argsort(means, kind="stable"))
-    return next((run.spec for run in ranked if run.state == "complete" and not run.operator.is_white), None)
+    return next((run.spec for run in ranked if run.state == "complete" and eligible(run.operator)), None)
 
 
 def surrogate_means(points: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Search spaces, which say what operators of a family may be tried, and the reading of their files."""
+"""Search spaces, which say what operators and settings may be tried, and the reading of their files."""
 
 import itertools
 import math
@@ -16,17 +16,20 @@ from freqdiff.data.bands import Band, kept_frequencies
 from freqdiff.errors import InputError, unknown
 from freqdiff.files import SEARCH_SPACES, digest
 from freqdiff.noise.custom import CustomFamily
-from freqdiff.noise.families import FAMILIES
-from freqdiff.noise.operator import Operator, Size
+from freqdiff.noise.families import FAMILIES, White
+from freqdiff.noise.operator import Operator, Size, split_settings
 from freqdiff.noise.serialization import BuiltinFamily, Family, find_family
 from freqdiff.report.result import Edge
 from freqdiff.schema import Section, read_yaml
+from freqdiff.settings.searchable import require_searchable, with_searched
+from freqdiff.settings.sections import Settings
 from freqdiff.user_code import names_a_file
 
-AUTO = "auto"
+AUTO, BASELINE = "auto", "baseline"
 EDGE = 0.05  # the share of a range, at each end, that counts as its edge
 MOST_CORNERS = 512
 Number = Annotated[float, Field(strict=True)]
+KEYS = "low", "high", "log", "choices", "same_as"
 FORMS = "a number, {low: A, high: B}, {low: A, high: B, log: true}, {choices: [A, B]} or {same_as: NAME}"
 
 
@@ -57,6 +60,9 @@ class Range(Section):
         scale = math.log if self.log else float
         return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
 
+    def nearest(self, value: float) -> float:
+        return min(max(value, self.low), self.high)
+
     def tidy(self, value: float) -> float:
         """Round to about 1 % of the range, so that the printed operator is exactly the one trained."""
         width = min(self.high - self.low, value) if self.log else self.high - self.low
@@ -76,6 +82,9 @@ class Choice(Section):
     def position(self, value: float) -> float:
         return (self.values.index(value) + 0.5) / len(self.values)
 
+    def nearest(self, value: float) -> float:
+        return min(self.values, key=lambda choice: abs(choice - value))
+
 
 class _Tie(Section):
     same_as: str
@@ -84,13 +93,28 @@ class _Tie(Section):
 class _SpaceFile(Section):
     family: str | None = None
     parameters: dict[str, Any]
+    settings: dict[str, Any] | None = None  # YAML reads a block whose lines are commented out as None.
+
+
+@dataclass(frozen=True)
+class OneOperator:
+    """A family with no parameters, whose only member is a search's baseline."""
+
+    member: Operator
+
+    @property
+    def name(self) -> str:
+        return self.member.name
+
+    def operator(self, parameters: Mapping[str, Any]) -> Operator:
+        return self.member
 
 
 @dataclass(frozen=True)
 class Space:
     name: str
-    kind: Family
-    searched: Mapping[str, Range | Choice]
+    kind: Family | OneOperator
+    searched: Mapping[str, Range | Choice]  # parameters, and settings by their dotted names
     fixed: Mapping[str, float]
     ties: Mapping[str, str]
     size: Size | None = None  # the size of the images, once it is known
@@ -100,13 +124,18 @@ class Space:
     def family(self) -> str:
         return self.kind.name
 
+    @property
+    def settings(self) -> dict[str, Range | Choice]:
+        return split_settings(self.searched)[1]
+
     def on(self, size: Size | None, power: Tensor | None) -> Self:
         """Return this space for images of the given size and spectrum."""
         return replace(self, size=size, power=power)
 
     def operator(self, values: Mapping[str, float]) -> Operator:
-        values = {**self.fixed, **values}
-        operator = self.kind.operator(values | {name: values[other] for name, other in self.ties.items()})
+        values, settings = split_settings({**self.fixed, **values})
+        tied = {name: values[other] for name, other in self.ties.items()}
+        operator = self.kind.operator(values | tied).with_settings(settings)
         return operator.fixed_at(self.size, self.power) if self.size else operator
 
     def at(self, positions: Iterable[float]) -> Operator:
@@ -115,19 +144,20 @@ class Space:
         return self.operator({name: dimension.at(float(position)) for (name, dimension), position in pairs})
 
     def values(self, operator: Operator) -> dict[str, float]:
-        return {name: operator.parameters[name] for name in self.searched}
+        return {name: operator.values[name] for name in self.searched}
 
     def positions(self, operator: Operator) -> list[float]:
         return [self.searched[name].position(value) for name, value in self.values(operator).items()]
 
-    def edges(self, operator: Operator) -> list[Edge]:
+    def edges(self, operator: Operator, settings: Settings) -> list[Edge]:
         """Return the bounds that `operator` lies near, except those beyond which no operator is valid."""
         edges, values = [], self.values(operator)
         for (name, dimension), position in zip(self.searched.items(), self.positions(operator), strict=True):
             if isinstance(dimension, Range) and not EDGE < position < 1 - EDGE:
                 bound, beyond = ("low", -EDGE) if position < 0.5 else ("high", 1 + EDGE)
                 with suppress(InputError):
-                    self.operator(values | {name: dimension.unrounded(beyond)})
+                    outside = self.operator(values | {name: dimension.unrounded(beyond)})
+                    with_searched(settings, dict(outside.settings))
                     edges.append(Edge(name, bound, getattr(dimension, bound)))
         return edges
 
@@ -154,6 +184,19 @@ class Space:
                 raise InputError(
                     f"the {self.name} space holds an operator that cannot train: {error}"
                 ) from None
+
+    def check_settings(self, settings: Settings) -> None:
+        """Raise if a searched setting can take a value that training would refuse."""
+        for key, dimension in self.settings.items():
+            for end in 0, 1:
+                try:
+                    with_searched(settings, {key: dimension.at(end)})
+                except InputError as error:
+                    raise InputError(f"the {self.name} space cannot search {key}: {error}") from None
+
+    def as_file(self) -> dict[str, Any]:
+        parameters, settings = split_settings(self.as_json())
+        return {"family": self.family, "parameters": parameters, "settings": settings}
 
     def as_json(self) -> dict[str, Any]:
         searched = {name: dimension.model_dump() for name, dimension in self.searched.items()}
@@ -197,7 +240,7 @@ def read_space(path: Path, family: str | None = None) -> Space:
         raise InputError(f"{path}: family is missing: give it a value.")
     kind = find_family(family) if family else None
     try:
-        space = _build(kind or find_family(written), described.parameters)
+        space = _build(kind or find_family(written), described.parameters, _dotted(described.settings or {}))
         list(space.landmarks())
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -221,25 +264,47 @@ def find_spaces(family: str | None, file: str | Path | None) -> list[Space]:
     return [builtin_space(name) for name in dict.fromkeys(map(str.strip, str(family).split(",")))]
 
 
-def control_spaces() -> list[Space]:
+def baseline_space(operator: Operator = White(), beside: Space | None = None) -> Space:  # noqa: B008
+    """Return the baseline as a space, in which only the settings that `beside` searches can vary."""
+    return Space(BASELINE, OneOperator(operator), beside.settings if beside else {}, {}, {})
+
+
+def control_spaces(settings: Mapping[str, float] = {}) -> list[Space]:
     """Return spaces that each tune one parameter of white noise, to measure gains that need no shaping."""
-    knobs = builtin_space("white").searched
-    return [
-        Space(f"tuned {name}", BuiltinFamily("white"), {name: knob}, {}, {}) for name, knob in knobs.items()
-    ]
+    knobs, white = builtin_space("white").searched, BuiltinFamily("white")
+    return [Space(f"tuned {name}", white, {name: knob}, settings, {}) for name, knob in knobs.items()]
 
 
-def _build(kind: Family, parameters: dict[str, Any]) -> Space:
+def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the block by dotted keys. As in a settings file, `train:` may head a block of its own."""
+    dotted: dict[str, Any] = {}
+    for name, value in settings.items():
+        nested = name in Settings.model_fields and isinstance(value, dict) and not value.keys() & set(KEYS)
+        block = {f"{name}.{key}": inner for key, inner in value.items()} if nested else {name: value}
+        for key, dimension in block.items():
+            require_searchable(key)
+            if key in dotted:
+                raise InputError(f"settings gives {key} twice: keep one.")
+            if not isinstance(dimension, dict) or "same_as" in dimension:
+                raise InputError(f"{key} needs a range or choices. To fix its value, use --set {key}=VALUE.")
+            dotted[key] = dimension
+    return dotted
+
+
+def _build(kind: Family, parameters: dict[str, Any], settings: dict[str, Any]) -> Space:
+    if misplaced := split_settings(parameters)[1]:
+        raise InputError(f"{min(misplaced)} is not a parameter: list it under `settings:`.")
     kind.check_names(parameters)
     searched: dict[str, Range | Choice] = {}
     fixed, ties = {}, {}
-    for name, value in sorted(parameters.items()):  # Sorting makes the order of the file's lines irrelevant.
+    # Sorting makes the order of the file's lines irrelevant.
+    for name, value in sorted(parameters.items()) + sorted(settings.items()):
         if isinstance(value, int | float) and not isinstance(value, bool):
             fixed[name] = float(value)
         elif not isinstance(value, dict):
             raise InputError(f"{name} should be {FORMS}, not {value!r}.")
-        elif strange := [key for key in value if key not in ("low", "high", "log", "choices", "same_as")]:
-            raise unknown(f"key of {name},", strange[0], ["low", "high", "log", "choices", "same_as"])
+        elif strange := [key for key in value if key not in KEYS]:
+            raise unknown(f"key of {name},", strange[0], KEYS)
         elif "same_as" in value:
             ties[name] = _Tie.checked(value, name).same_as
         else:
@@ -248,7 +313,8 @@ def _build(kind: Family, parameters: dict[str, Any]) -> Space:
         raise InputError(
             "nothing is searched: give a parameter a range or choices, or use `freqdiff compare`."
         )
+    untied = [name for name in parameters if name not in ties]
     for name, other in ties.items():
-        if other not in searched and other not in fixed:
-            raise unknown(f"same_as of {name},", other, [*searched, *fixed])
+        if other not in untied:
+            raise unknown(f"same_as of {name},", other, untied)
     return Space(kind.name, kind, searched, fixed, ties)

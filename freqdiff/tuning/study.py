@@ -3,21 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from freqdiff.errors import FreqdiffError
 from freqdiff.files import digest
-from freqdiff.noise.families import White
 from freqdiff.noise.operator import Operator
+from freqdiff.settings.presets import flatten
 from freqdiff.settings.sections import Settings
 from freqdiff.tracking.ledger import Ledger, Proposal
 from freqdiff.training.objective import SCORE
 from freqdiff.training.records import Role, Run, derive_seed
 from freqdiff.tuning.budget import Phase
 from freqdiff.tuning.proposals import choose, next_space, propose, suggest
-from freqdiff.tuning.space import Space, control_spaces
+from freqdiff.tuning.space import BASELINE, Space, baseline_space, control_spaces
 
-CANDIDATE, BASELINE = "candidate", "baseline"
+CANDIDATE = "candidate"
 WAVES = 3
 FEWEST_AT_ONCE = 2
 
@@ -30,6 +30,7 @@ class Study:
     spaces: Sequence[Space]
     settings: Settings
     metric: str = "fid"
+    baseline: Space = field(default_factory=baseline_space)
 
     def remaining(self) -> int:
         new = max(
@@ -46,19 +47,21 @@ class Study:
     def runs(self, there_is_time: Callable[[], bool] = lambda: True) -> Iterator[Run]:
         """Yield the trials to run, proposing each on demand. Record each in the ledger before the next."""
         yield from self._unsettled("trial") + self._lost("trial")
-        most = self.settings.search.trials
-        while len(trials := self.ledger.of_role("trial")) < most and there_is_time():
-            yield self._new("trial", next_space(self.spaces, trials, self.metric, most) if trials else None)
+        while len(trials := self.ledger.of_role("trial")) < self.settings.search.trials and there_is_time():
+            yield self._new("trial", self._next_space(trials))
 
-    def candidate(self) -> str:
-        """Return the candidate's spec, which is fixed in the ledger before it is scored on the test split."""
+    def sides(self) -> tuple[str, str]:
+        """Return the candidate's and the baseline's specs, fixed in the ledger before any test score."""
         key, trials = self._choice_key("trial"), self.ledger.of_role("trial")
         if key not in self.ledger.choices:
-            if not (candidate := choose(self.spaces, trials, self.metric)):
-                raise FreqdiffError(_why_no_candidate(trials, self.metric))
-            self.ledger.choices[key] = {CANDIDATE: candidate}
+            baseline, metric = trials[0].operator, self.metric
+            candidate = choose(self.spaces, trials, metric, lambda tried: not tried.same_noise_as(baseline))
+            if not candidate:
+                raise FreqdiffError(_why_no_candidate(trials, metric))
+            tuned = self.baseline.searched and choose([self.baseline], trials, metric, lambda tried: True)
+            self.ledger.choices[key] = {CANDIDATE: candidate} | ({BASELINE: tuned} if tuned else {})
             self.ledger.save()
-        return self.ledger.choices[key][CANDIDATE]
+        return self.ledger.choices[key][CANDIDATE], self.ledger.choices[key].get(BASELINE, trials[0].spec)
 
     def remaining_controls(self) -> int:
         lost = Counter(run.group for run in self._lost("control"))
@@ -82,34 +85,53 @@ class Study:
     @property
     def _controls(self) -> list[Space]:
         """Return the control spaces. A search of the white family has no shaping to test, so it has none."""
-        return [] if self.spaces[0].family == "white" else control_spaces()
+        if self.spaces[0].family == "white":
+            return []
+        tuned = self.ledger.choices.get(self._choice_key("trial"), {}).get(BASELINE)
+        return control_spaces(dict(self.ledger.operators()[tuned].settings) if tuned else {})
+
+    def _next_space(self, trials: Sequence[Run]) -> Space:
+        """The baseline goes first. If settings are searched, it gets every other trial to tune its own."""
+        if not trials or (self.baseline.searched and 2 * len(self._in(self.baseline)) <= len(trials)):
+            return self.baseline
+        return next_space(self.spaces, trials, self.metric, self.settings.search.trials)
 
     def _owed(self, role: Role, new: int) -> int:
         new += len(self._lost(role))
         finished = not new and self._choice_key(role) in self.ledger.choices
         return 0 if finished else new + len(self._unsettled(role))
 
-    def _new(self, role: Role, space: Space | None) -> Run:
+    def _new(self, role: Role, space: Space) -> Run:
         taken, salt = {run.number for run in self.ledger.of_role(role)}, digest(self.ledger.identity)
-        number = min(set(range(len(taken) + 1)) - taken)
-        operator: Operator = White()
-        if space:
-            earlier = self._in(space)
-            suggested = None if earlier or role == "control" else suggest(space, self.settings.recipe)
-            operator = suggested or propose(space, earlier, self.metric, derive_seed(salt, space.name))
+        number, earlier = min(set(range(len(taken) + 1)) - taken), self._in(space)
+        first = None if earlier or role == "control" else self._first_of(space)
+        operator = first or propose(space, earlier, self.metric, derive_seed(salt, space.name))
         # Trials share a seed so that its luck cancels between them. Only an operator's repeats get new seeds.
-        seed = derive_seed(salt, "trial", sum(run.spec == str(operator) for run in self._explored()))
-        values = space.values(operator) if space else {}
-        proposal = Proposal(role, number, space.name if space else BASELINE, values, seed)
+        seed = derive_seed(salt, "trial", sum(str(run.operator) == str(operator) for run in self._explored()))
+        proposal = Proposal(role, number, space.name, space.values(operator) | dict(operator.settings), seed)
         self.ledger.proposals.append(proposal)
         self.ledger.save()
         return self._run(proposal)
 
+    def _first_of(self, space: Space) -> Operator | None:
+        """Return the baseline or a suggested operator, with the searched settings near their usual values."""
+        usual = flatten(self.settings.model_dump())
+        start = {key: dimension.nearest(usual[key]) for key, dimension in space.settings.items()}
+        if space is self.baseline:
+            return space.operator(start)
+        suggested = suggest(space, self.settings.recipe)
+        return suggested and suggested.with_settings(start)
+
     def _run(self, proposal: Proposal) -> Run:
         role, number, group = proposal.role, proposal.number, proposal.group
-        spaces = {space.name: space for space in [*self.spaces, *self._controls]}
-        operator = White() if group == BASELINE else spaces[group].operator(proposal.values)
-        return Run(proposal.name, role, group, number, operator, proposal.seed)
+        space = next(s for s in [self.baseline, *self.spaces, *self._controls] if s.name == group)
+        operator = space.operator(proposal.values)
+        spec = operator.text_at(space.size)
+        # The baseline may be an operator of a searched family, with a table from other data or older code.
+        if group == BASELINE and operator.table and any(s.family == space.family for s in self.spaces):
+            spec += f" #{operator.table.fingerprint}"
+        alias = "" if spec == str(operator) else spec
+        return Run(proposal.name, role, group, number, operator, proposal.seed, alias=alias)
 
     def _lost(self, role: Role) -> list[Run]:
         """Return the runs whose files are gone, as they were first proposed."""
@@ -132,7 +154,7 @@ class Study:
 def _why_no_candidate(trials: Sequence[Run], metric: str) -> str:
     lost = [run for run in trials if run.state != "complete"]
     if not lost:
-        return "every trial was white noise itself: widen the space."
+        return "every trial was the baseline itself: widen the space."
     states = " and ".join(f"{count} {state}" for state, count in Counter(run.state for run in lost).items())
     remedy = " Lower train.lr." if lost[-1].state == "diverged" and metric != SCORE else ""
-    return f"no trial but white noise can be confirmed: {states}. The last: {lost[-1].error}.{remedy}"
+    return f"no trial but the baseline can be confirmed: {states}. The last: {lost[-1].error}.{remedy}"

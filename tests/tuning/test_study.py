@@ -41,7 +41,7 @@ def test_white_is_first_and_optuna_closes_in(explored):
     study = explored(find_spaces("power_law", None), bowl, 12)
     trials = study.ledger.of_role("trial")
     assert [run.spec for run in trials].index("white") == 0
-    assert next(run for run in trials if run.spec == study.candidate()).fid < 1.02
+    assert next(run for run in trials if run.spec == study.sides()[0]).fid < 1.02
 
 
 @pytest.mark.parametrize("bad", ["diverged", "failed"])
@@ -88,7 +88,7 @@ def test_auto_tries_every_family_and_favours_the_best(explored):
     counts = Counter(run.group for run in study.ledger.of_role("trial"))
     assert set(counts) == {"baseline", *FAMILIES} - {"white"}
     assert counts.most_common(1)[0][0] == "exp_decay"
-    assert study.candidate().startswith("exp_decay")
+    assert study.sides()[0].startswith("exp_decay")
 
 
 def test_controls_tune_one_knob_each(explored):
@@ -103,12 +103,12 @@ def test_choices_repeat_on_new_seeds_once_all_are_tried(explored):
     space = Space("power_law", BuiltinFamily("power_law"), {"alpha": Choice(choices=[-1, -0.5])}, {}, {})
     study = explored([space], bowl, 7)
     assert len({(run.spec, run.seed) for run in study.ledger.of_role("trial")}) == 7
-    assert study.candidate() == "power_law:alpha=-0.5"
+    assert study.sides()[0] == "power_law:alpha=-0.5"
 
 
 def test_nothing_to_confirm_is_an_error(explored):
     with pytest.raises(FreqdiffError, match=r"3 diverged.*Lower train.lr"):
-        explored(find_spaces("power_law", None), lambda p: None, 3).candidate()
+        explored(find_spaces("power_law", None), lambda p: None, 3).sides()[0]
 
 
 def test_the_surrogate_picks_better_than_the_lowest_score():
@@ -133,21 +133,24 @@ def test_white_under_another_name_is_no_candidate(explored):
     space = Space("power_law", BuiltinFamily("power_law"), {"alpha": Choice(choices=[0, 0.5])}, {}, {})
     study = explored([space], lambda p: 10 + p.get("alpha", 0), 4)
     assert "power_law:alpha=0" in [run.spec for run in study.ledger.runs.values()]
-    assert study.candidate() == "power_law:alpha=0.5"
+    assert study.sides()[0] == "power_law:alpha=0.5"
 
 
 def test_an_optimum_in_a_corner_is_not_tried_twice(explored):
     study = explored(find_spaces("power_law", None), lambda p: math.exp(p.get("alpha", 0)) * p["dc_gain"], 16)
     assert len({run.spec for run in study.ledger.of_role("trial")}) == 16
-    candidate = study.ledger.operators()[study.candidate()]
-    assert study.spaces[0].edges(candidate) == [Edge("alpha", "low", -1), Edge("dc_gain", "low", 1)]
+    candidate = study.ledger.operators()[study.sides()[0]]
+    assert study.spaces[0].edges(candidate, study.settings) == [
+        Edge("alpha", "low", -1),
+        Edge("dc_gain", "low", 1),
+    ]
 
 
 def test_only_a_bound_that_can_be_widened_is_an_edge():
     space = Space(
         "power_law", BuiltinFamily("power_law"), {"floor": Range(low=0, high=0.5)}, {"alpha": -1}, {}
     )
-    edges = [space.edges(PowerLaw(-1, floor=floor)) for floor in (0, 0.25, 0.49)]
+    edges = [space.edges(PowerLaw(-1, floor=floor), tiny_settings()) for floor in (0, 0.25, 0.49)]
     assert edges == [[], [], [Edge("floor", "high", 0.5)]]
 
 
@@ -156,4 +159,4 @@ def test_only_a_bound_that_can_be_widened_is_an_edge():
 def test_one_wild_score_does_not_spoil_the_choice(explored, wild, trial):
     factors = iter([wild if number == trial else 1 for number in range(12)])
     study = explored(find_spaces("power_law", None), lambda p: bowl(p) * next(factors), 12, "score")
-    assert bowl(study.ledger.operators()[study.candidate()].parameters) < 1.05
+    assert bowl(study.ledger.operators()[study.sides()[0]].parameters) < 1.05
