@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from filelock import FileLock
 
+from freqdiff.data.labels import check_classes, read_labels
 from freqdiff.data.preprocess.resize import DIGIT_SIZE, Shaping
 from freqdiff.data.preprocess.staging import Staged, StagedPictures, StagedValues, stage
 from freqdiff.data.readers.axes import Hints
@@ -25,7 +26,7 @@ from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import atomically, cache_dir, digest, read_stamped, stamp, write_json
 from freqdiff.terminal import console, counted, some_of
 
-# This is part of every cache key. Raise it when the same files and settings give other pixels or splits.
+# This is part of every cache key. Raise it when the same files and settings give another `Dataset`.
 CACHE_FORMAT_VERSION = 2
 
 Result = TypeVar("Result")
@@ -37,11 +38,15 @@ _ENOUGH_TO_MEASURE = 1000
 
 class CacheRecord(NamedTuple):
     fingerprint: str
+    """The hash of the pixels and the split. It names the array, which any labellings of it share."""
+
     counts: list[int]
     """The sizes of the splits, which lie one after another in the array."""
 
     notes: list[str]
     units: dict[str, Any] | None = None
+    classes: Sequence[str] = ()
+    labels: Sequence[int] = ()
 
 
 def store_record(folder: Path, key: str, record: CacheRecord) -> None:
@@ -83,7 +88,7 @@ class Dataset:
 
     name: str
     fingerprint: str
-    """A hash of the pixels and the split, which does not depend on where or how the images were stored."""
+    """A hash of the pixels, the split and any labels. It does not depend on where or how they were stored."""
 
     train: np.ndarray
     validation: np.ndarray
@@ -126,8 +131,20 @@ def prepare(source: Source) -> Dataset:
     record, pixels = found
     train, validation, test = np.split(pixels, np.cumsum(record.counts)[:-1])
     notes, units = (*file_notes, *record.notes), Units.from_json(record.units) if record.units else None
-    return Dataset(
+    dataset = Dataset(
         source.name, record.fingerprint, train, validation, test, notes, shaping, units, settings.axes
+    )
+    return _labelled(dataset, record) if settings.labels else dataset
+
+
+def _labelled(dataset: Dataset, record: CacheRecord) -> Dataset:
+    labels = np.array(record.labels, np.int64)
+    labels.flags.writeable = False
+    return replace(
+        dataset,
+        fingerprint=digest(record.fingerprint, record.classes, record.labels),
+        classes=tuple(record.classes),
+        labels=dict(zip(SPLITS, np.split(labels, np.cumsum(record.counts)[:-1]), strict=True)),
     )
 
 
@@ -202,6 +219,7 @@ def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path,
     settings = source.settings
     with open_contents(source.name, files, hints) as contents:
         given = given_splits(contents.names)
+        labels = read_labels(source, contents, given) if settings.labels else None
         chosen = choose(given, contents.in_name_order(), settings.limit)
         if shaping.patches and settings.limit:
             shaping = replace(shaping, patches=min(shaping.patches, settings.limit // len(chosen)))
@@ -211,6 +229,8 @@ def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path,
             _check_enough(source, rows, members, staged.channels)
             order = [number for split in SPLITS for number in members[split]]
             counts = [len(members[split]) for split in SPLITS]
+            positions = np.array(staged.positions)[order]
+            class_notes = check_classes(source, labels, positions[: counts[0]]) if labels else []
             shape = (len(order), staged.channels, *staged.size)
             digests = b"".join(rows[number].digest for number in order)
             identity, units = f"{shape}{counts}", None
@@ -226,9 +246,13 @@ def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path,
         *_source_notes(source, len(contents.names), len(chosen), given),
         *staged.notes,
         *(_value_notes(units) if units else ()),
+        *class_notes,
         *_split_notes(rows, members),
     ]
-    return CacheRecord(fingerprint, counts, notes, units.as_json() if units else None)
+    record = CacheRecord(fingerprint, counts, notes, units.as_json() if units else None)
+    if labels:
+        return record._replace(classes=labels.classes, labels=labels.indices[positions].tolist())
+    return record
 
 
 def _normalised(

@@ -35,6 +35,9 @@ class DataSettings(Section):
     labels: bool = False
     """Read each image's class, from its folder or from a label column."""
 
+    label_column: str | None = None
+    """The column or array that holds the labels, where its name does not tell or several could."""
+
     kind: DataKind = "auto"
     """`pictures` become 8-bit grey or colour. `values` keep every channel and bit, and are normalised."""
 
@@ -70,4 +73,10 @@ class DataSettings(Section):
     def _patches_need_crop(self) -> Self:
         if not self.crop and self.patches != type(self).model_fields["patches"].default:
             raise ValueError("patches has no effect without crop: set data.crop=true as well.")
+        return self
+
+    @model_validator(mode="after")
+    def _label_column_needs_labels(self) -> Self:
+        if self.label_column is not None and not self.labels:
+            raise ValueError("label_column has no effect without labels: set data.labels=true as well.")
         return self

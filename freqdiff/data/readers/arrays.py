@@ -2,37 +2,40 @@
 
 import gzip
 import math
-import pickletools
+import posixpath
+import re
 import shutil
 import struct
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from freqdiff.data.readers import cifar
 from freqdiff.data.readers.axes import Hints, Layout, could_be_grey_pictures, find_layout, is_one_image
 from freqdiff.data.readers.base import (
     Entry,
     File,
+    LabelColumn,
     NotImages,
     Reader,
+    Refused,
     check_image_bytes,
     check_unpacked,
     choose_column,
     reading,
     row_names,
 )
-from freqdiff.data.splits import without_split
+from freqdiff.data.splits import split_named, without_split
 from freqdiff.errors import InputError
 
 Opener = Callable[[], AbstractContextManager[Any]]
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_CIFAR_SHAPE = (3, 32, 32)
 _BYTES_AT_ONCE = 16 * 2**20
 
 
@@ -45,7 +48,9 @@ class _Header(NamedTuple):
 
 def numpy_readers(entry: Entry, hints: Hints) -> list[Reader]:
     if entry.name.lower().endswith(".npy"):
-        return [_streamed(entry, entry.name, entry.open, _npy_header(entry.open), hints)]
+        reader = _streamed(entry, entry.name, entry.open, _npy_header(entry.open), hints)
+        is_stack = reader.names != [entry.name]
+        return [reader._replace(label_columns=partial(_npy_labels, entry)) if is_stack else reader]
     with entry.open() as file, zipfile.ZipFile(file) as archive:
         keys = sorted(name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy"))
     openers = {key: partial(_open_in_npz, entry, key) for key in keys}
@@ -57,33 +62,78 @@ def numpy_readers(entry: Entry, hints: Hints) -> list[Reader]:
     # x_train and x_test are one set of images; x_train and y_train are two.
     sets = {key: key if key == hints.column else without_split(key) or "unnamed" for key in stacks}
     chosen = choose_column(entry.name, sorted(set(sets.values())), hints.column)
-    return [
-        _streamed(entry, f"{entry.name}/{key}", openers[key], headers[key], hints)
-        for key in sets
-        if sets[key] == chosen
-    ]
+    others = {f"{entry.name}/{key}": openers[key] for key in keys if key not in stacks}
+
+    def reader_of(key: str) -> Reader:
+        reader = _streamed(entry, name := f"{entry.name}/{key}", openers[key], headers[key], hints)
+        return reader._replace(label_columns=lambda sidecars: _label_arrays(name, others))
+
+    return [reader_of(key) for key in sets if sets[key] == chosen]
 
 
 def idx_readers(entry: Entry, hints: Hints) -> list[Reader]:
     opener = partial(_open_idx, entry)
-    with opener() as stream:
-        magic = stream.read(4)
-        if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES:
-            raise ValueError("it does not start like an IDX file")
-        shape = struct.unpack(f">{magic[3]}I", _read_exactly(stream, 4 * magic[3]))
-        header = _Header(shape, False, np.dtype(_IDX_TYPES[magic[2]]), stream.tell())
-    return [_streamed(entry, entry.name, opener, header, hints)]
+    reader = _streamed(entry, entry.name, opener, _idx_header(opener), hints)
+    return [reader._replace(label_columns=partial(_idx_labels, entry))]
 
 
 def cifar_readers(entry: Entry, hints: Hints) -> list[Reader]:
     check_image_bytes(entry.name, entry.size)
-    return [_loaded(entry.name, partial(_cifar_pixels, entry))]
+    reader = _loaded(entry.name, partial(cifar.pixels_of, entry))
+    return [reader._replace(label_columns=partial(cifar.label_columns, entry))]
 
 
 def digit_readers(entry: Entry, hints: Hints) -> list[Reader]:
     with entry.open() as file, gzip.open(file) as rows:
-        digits = np.loadtxt(rows, delimiter=",", dtype=np.uint8)[:, :-1]  # The last column is the label.
-    return [_loaded(entry.name, lambda: digits.reshape(-1, 28, 28, 1))]
+        table = np.loadtxt(rows, delimiter=",", dtype=np.uint8)
+    reader = _loaded(entry.name, lambda: table[:, :-1].reshape(-1, 28, 28, 1))
+    labels = LabelColumn("label", entry.name, table[:, -1].tolist)
+    return [reader._replace(label_columns=lambda sidecars: [labels])]
+
+
+def _npy_labels(entry: Entry, sidecars: Sequence[Entry]) -> list[LabelColumn]:
+    folder = posixpath.dirname(entry.name)
+    beside = (file for file in sidecars if posixpath.dirname(file.name) == folder)
+    return _label_arrays(entry.name, {file.name: file.open for file in beside if file.name.endswith(".npy")})
+
+
+def _label_arrays(images: str, arrays: Mapping[str, Opener]) -> list[LabelColumn]:
+    """Return those `arrays` that are of the images' split, as `y_train` is of `x_train`."""
+    split = split_named(posixpath.basename(images))
+    keys = {name: posixpath.basename(name).removesuffix(".npy") for name in arrays}
+    return [
+        LabelColumn(without_split(key) or key, name, partial(_read_labels, arrays[name], _npy_header))
+        for name, key in keys.items()
+        if split_named(key) == split
+    ]
+
+
+def _idx_labels(entry: Entry, sidecars: Sequence[Entry]) -> list[LabelColumn]:
+    """Find `train-labels-idx1-ubyte` beside `train-images-idx3-ubyte`. Either may be compressed."""
+    folder, name = posixpath.split(entry.name.removesuffix(".gz"))
+    wanted = posixpath.join(folder, re.sub("idx[34]", "idx1", name.replace("images", "labels")))
+    return [
+        LabelColumn("label", file.name, partial(_read_labels, partial(_open_idx, file), _idx_header))
+        for file in sidecars
+        if file.name.removesuffix(".gz") == wanted
+    ][:1]
+
+
+def _read_labels(opener: Opener, read_header: Callable[[Opener], _Header]) -> list[Any]:
+    """Return an array's values, one for each image. One-hot rows become the index of their 1."""
+    shape, column_major, dtype, offset = read_header(opener)
+    if dtype.kind not in "buifSU":
+        raise Refused(f"holds values of type {dtype}: save the labels as integers or strings.")
+    check_image_bytes("the array of labels", size := math.prod(shape) * dtype.itemsize)
+    with opener() as stream:
+        stream.seek(offset)
+        values = np.frombuffer(_read_exactly(stream, size), dtype)
+    values = values.reshape(shape, order="F" if column_major else "C")
+    if len(shape) != 2 or shape[1] == 1:
+        return values.ravel().tolist()
+    if not (np.isin(values, (0, 1)).all() and (np.count_nonzero(values, axis=1) == 1).all()):
+        raise Refused(f"has shape {shape} and is not one-hot: save one class for each image.")
+    return values.argmax(1).tolist()
 
 
 def _loaded(name: str, load: Callable[[], np.ndarray]) -> Reader:
@@ -167,25 +217,13 @@ def _npy_header(opener: Opener) -> _Header:
         return _Header(*np.lib.format.read_array_header_2_0(stream), stream.tell())
 
 
-def _cifar_pixels(entry: Entry) -> np.ndarray:
-    """Read a pickled batch's pixels, its longest string, by listing the opcodes, which runs no code."""
-    pixels: str | bytes | bytearray = b""
-    order: Any = "C"
-    last_flag = None
-    with entry.open() as file:
-        if file.read(1) == b"\x80":  # A file named `train` that is not a pickle is not a CIFAR batch.
-            file.seek(0)
-            for opcode, value, _ in pickletools.genops(file):
-                if opcode.name in ("NEWTRUE", "NEWFALSE"):
-                    # NumPy writes its column-major flag just before an array's bytes.
-                    last_flag = opcode.name
-                elif isinstance(value, str | bytes | bytearray) and len(value) > len(pixels):
-                    pixels, order = value, "F" if last_flag == "NEWTRUE" else "C"
-    values = np.frombuffer(pixels.encode("latin-1") if isinstance(pixels, str) else pixels, np.uint8)
-    if not values.size or values.size % math.prod(_CIFAR_SHAPE):
-        raise NotImages(f"{entry.name} is not a CIFAR batch: it holds no 32x32 colour images.")
-    rows = values.reshape(-1, math.prod(_CIFAR_SHAPE), order=order)
-    return rows.reshape(-1, *_CIFAR_SHAPE).transpose(0, 2, 3, 1)
+def _idx_header(opener: Opener) -> _Header:
+    with opener() as stream:
+        magic = stream.read(4)
+        if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES:
+            raise ValueError("it does not start like an IDX file")
+        shape = struct.unpack(f">{magic[3]}I", _read_exactly(stream, 4 * magic[3]))
+        return _Header(shape, False, np.dtype(_IDX_TYPES[magic[2]]), stream.tell())
 
 
 def _read_exactly(stream: IO[bytes], size: int) -> bytes:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Literal, NamedTuple, cast
+from typing import IO, Any, Literal, NamedTuple, cast
 
 import numpy as np
 from PIL import Image
@@ -25,7 +25,7 @@ MAX_IMAGE_BYTES = 500 * 10**6
 MAX_UNPACKED_BYTES = 100 * 10**9  # For comparison, WikiArt is 34 GB.
 MAX_ROWS = 10_000_000
 
-Kind = Literal["image", "foreign", "parquet", "array", "idx", "cifar", "digits", "archive"]
+Kind = Literal["image", "foreign", "parquet", "array", "idx", "cifar", "digits", "labels", "archive"]
 
 _ENDINGS: dict[Kind, str] = {
     "image": r"\.(jpe?g|jpe|jfif|a?png|webp|tiff?|bmp|gif|avif|p[bgpn]m|tga)",
@@ -36,6 +36,8 @@ _ENDINGS: dict[Kind, str] = {
     "idx": r"(idx[34]-ubyte|\.idx[34]?)(\.gz)?",
     "cifar": r"(^|/)(data_batch_\d|test_batch|train|test)",
     "digits": r"(^|/)mnist_5k\.csv\.gz",
+    # These files are opened only under `data.labels`.
+    "labels": r"(idx1-ubyte|\.idx1)(\.gz)?|(^|/)((batches\.)?meta|metadata\.(csv|jsonl)|dataset\.json)",
     "archive": r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))",
 }
 _KIND = re.compile("|".join(f"(?P<{kind}>{ending})$" for kind, ending in _ENDINGS.items()), re.IGNORECASE)
@@ -230,10 +232,25 @@ class NotImages(InputError):
 Stored = File | bytes | np.ndarray | Unreadable
 
 
+class LabelColumn(NamedTuple):
+    """One value for each image of a reader, which may be its class."""
+
+    name: str
+    origin: str
+    """The file or array that holds the values."""
+
+    read: Callable[[], Sequence[Any]]
+    names: tuple[str, ...] = ()
+    """The classes that the values index, if the file declares them."""
+
+
 class Reader(NamedTuple):
     names: list[str]
     read: Callable[[Sequence[int]], Iterator[Stored]]
     """Yields the images at the given positions, which must be in ascending order."""
+
+    label_columns: Callable[[Sequence[Entry]], list[LabelColumn]] = lambda sidecars: []
+    """Lists what could label the images, in their own file or in the given files that hold no images."""
 
 
 def row_names(table: str, rows: int) -> list[str]:

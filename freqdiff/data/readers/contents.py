@@ -37,9 +37,21 @@ class Contents:
     hints: Hints
     """Hints for decoding the images that readers yield still encoded."""
 
+    entries: Sequence[Entry]
+    """Every file that was looked at, whether or not it holds images."""
+
     @cached_property
     def names(self) -> list[str]:
         return list(chain.from_iterable(reader.names for reader in self.readers))
+
+    def file_of_each(self) -> list[str]:
+        """Return the name of the file that holds each image. A row's name extends that of its table."""
+        files = {entry.name for entry in self.entries}
+
+        def holder(name: str) -> str:
+            return name if name in files else holder(name.rpartition("/")[0])
+
+        return list(map(holder, self.names))
 
     def in_name_order(self) -> np.ndarray:
         return np.array(sorted(range(len(self.names)), key=self.names.__getitem__), dtype=np.int64)
@@ -60,11 +72,12 @@ def open_contents(where: str, files: Sequence[File], hints: Hints) -> Iterator[C
     """Open the images in `files`. Among several kinds of file, the kind with the most images is used."""
     archives = [file for file in files if file.kind == "archive"]
     with ExitStack() as stack:
-        found, problems = _readers_by_kind([file for file in files if file.kind != "archive"], hints)
+        entries: list[Entry] = [file for file in files if file.kind != "archive"]
+        found, problems = _readers_by_kind(entries, hints)
         # An archive beside images is usually the download they came from, so archives are a last resort.
         if not found:
-            members = [member for archive in archives for member in list_members(archive, stack)]
-            found, problems_inside = _readers_by_kind(members, hints)
+            entries = [member for archive in archives for member in list_members(archive, stack)]
+            found, problems_inside = _readers_by_kind(entries, hints)
             problems, archives = problems + problems_inside, []
         if not found:
             kinds = "JPEG, PNG, WebP or TIFF files, or Parquet, .npy, .npz or IDX"
@@ -77,7 +90,7 @@ def open_contents(where: str, files: Sequence[File], hints: Hints) -> Iterator[C
             )
         if archives:
             notes.append(f"Left unopened beside the images: {some_of([file.name for file in archives])}.")
-        yield Contents(main, notes, replace(hints, files=sum(len(reader.names) for reader in main)))
+        yield Contents(main, notes, replace(hints, files=sum(len(reader.names) for reader in main)), entries)
 
 
 def _parquet_readers(entry: Entry, hints: Hints) -> list[Reader]:

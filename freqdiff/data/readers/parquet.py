@@ -1,6 +1,10 @@
 """Parquet files in the Hugging Face hub's layout, with one encoded image per row."""
 
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,6 +12,7 @@ import pyarrow.parquet as pq
 from freqdiff.data.readers.axes import Hints
 from freqdiff.data.readers.base import (
     Entry,
+    LabelColumn,
     NotImages,
     Reader,
     Stored,
@@ -24,11 +29,11 @@ _ROWS_AT_ONCE = 32
 def parquet_readers(entry: Entry, hints: Hints) -> list[Reader]:
     with entry.open() as file:
         table = pq.ParquetFile(file)
-        candidates = _image_columns(table.schema_arrow)
+        candidates = _image_columns(schema := table.schema_arrow)
         groups = [table.metadata.row_group(number) for number in range(table.num_row_groups)]
     if not candidates:
         raise NotImages(
-            f"{entry.name} has no image column among {', '.join(table.schema_arrow.names)}: "
+            f"{entry.name} has no image column among {', '.join(schema.names)}: "
             "store each encoded image as bytes, or as the hub's struct of bytes and path."
         )
     column = choose_column(entry.name, candidates, hints.column)
@@ -48,7 +53,28 @@ def parquet_readers(entry: Entry, hints: Hints) -> list[Reader]:
                         _encoded(cell) for row, cell in zip(span, cells, strict=True) if row in wanted
                     )
 
-    return [Reader(row_names(entry.name, count), read)]
+    return [Reader(row_names(entry.name, count), read, lambda sidecars: _label_columns(entry, schema))]
+
+
+def _label_columns(entry: Entry, schema: pa.Schema) -> list[LabelColumn]:
+    def read(column: str) -> list[Any]:
+        with entry.open() as file:
+            return pq.ParquetFile(file).read([column], use_threads=False).column(0).to_pylist()
+
+    images = _image_columns(schema)
+    return [
+        LabelColumn(field.name, entry.name, partial(read, field.name), _class_names(schema, field.name))
+        for field in schema
+        if field.name not in images and not pa.types.is_nested(field.type)
+    ]
+
+
+def _class_names(schema: pa.Schema, column: str) -> tuple[str, ...]:
+    """Return the names of a `ClassLabel` column, which Hugging Face's datasets library stores as JSON."""
+    with suppress(KeyError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return tuple(map(str, features[column]["names"]))
+    return ()
 
 
 def _image_columns(schema: pa.Schema) -> list[str]:
