@@ -38,6 +38,11 @@ def off_centre(family):
 every_family = pytest.mark.parametrize("operator", list(map(off_centre, FAMILIES)), ids=FAMILIES)
 
 
+def mean_square(operator):
+    """Offset noise alone is not rescaled."""
+    return operator.gain**2 * (1 + operator.strength**2 if operator.family == "offset" else 1)
+
+
 def tiny_settings(**changes):
     """Keywords write `train.steps` as `train__steps`."""
     dotted = {key.replace("__", "."): value for key, value in changes.items()}

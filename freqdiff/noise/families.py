@@ -1,7 +1,7 @@
 """The built-in weighting families. To add one, write a class here and a file in `search_spaces/`."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
 from typing import Self
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from freqdiff.errors import InputError
-from freqdiff.noise.grid import Table, band, cycles_per_pixel, radius
+from freqdiff.noise.grid import Carry, Table, band, cycles_per_pixel, radius
 from freqdiff.noise.operator import Amplitudes, Operator, Size
+from freqdiff.noise.pyramid import pyramid_power
 
 KNOT_RADII = 0, 0.125, 0.25, 0.5, 1
 
@@ -164,6 +165,47 @@ class TimeVarying(Operator):
     def amplitudes(self, height: int, width: int) -> Amplitudes:
         high = self._scaled(partial(_power_law, self.alpha_high), height, width)
         return replace(super().amplitudes(height, width), high=high, switch=self.switch)
+
+
+@dataclass(frozen=True)
+class Offset(Operator):
+    """White noise plus `strength` times one draw for each channel, as `--noise_offset` adds it."""
+
+    family = "offset"
+    strength: float
+    # A strength means what the flag means, at every image size.
+    carry: Carry = field(default="formula", compare=False, repr=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(self.strength >= 0, "strength", "at least 0")
+
+    def shape(self, height: int, width: int) -> Tensor:
+        w = torch.ones_like(cycles_per_pixel(height, width))
+        w[0, 0] = math.hypot(1, self.strength * math.sqrt(height * width))
+        return w
+
+    def amplitudes(self, height: int, width: int) -> Amplitudes:
+        # The flag does not rescale the sum, whose variance is 1 + strength².
+        return super().amplitudes(height, width).map(lambda w: w * math.hypot(1, self.strength))
+
+
+@dataclass(frozen=True)
+class Pyramid(Operator):
+    """The mean spectrum of kohya's `--multires_noise_discount` and `--multires_noise_iterations`."""
+
+    family = "pyramid"
+    discount: float
+    levels: float = 6.0
+    carry: Carry = field(default="formula", compare=False, repr=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require(0 <= self.discount <= 1, "discount", "between 0 and 1")
+        self._require(self.levels >= 1 and self.levels.is_integer(), "levels", "a whole number from 1 up")
+
+    def shape(self, height: int, width: int) -> Tensor:
+        return pyramid_power(self.discount, int(self.levels), height, width).sqrt()
 
 
 def _power_law(alpha: float, height: int, width: int) -> Tensor:

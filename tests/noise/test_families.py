@@ -17,7 +17,7 @@ from freqdiff import (
 )
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.noise.schedule import Schedule
-from tests.support import every_family
+from tests.support import every_family, mean_square
 
 SIGMA = Schedule.linear().sigma.view(-1, 1, 1)
 
@@ -92,7 +92,7 @@ def test_a_carried_operator_is_sound_and_is_saved_whole(operator, carry, size, t
     carried = replace(operator.fixed_at((16, 16)), carry=carry)
     w = carried.weights(*size)
     assert torch.allclose(w, w.flip(0, 1).roll((1, 1), (0, 1)))
-    assert float(w.square().mean()) == pytest.approx(operator.gain**2)
+    assert float(w.square().mean()) == pytest.approx(mean_square(operator))
     save_operator(carried, tmp_path / "op.json")
     assert torch.equal(load_operator(tmp_path / "op.json").weights(*size), w)
     if not operator.table:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from freqdiff import BandPass, ExpDecay, InputError, PowerLaw, TwoBand, White
 from freqdiff.noise.grid import band, radial_profile, radius
-from tests.support import every_family
+from tests.support import every_family, mean_square
 
 sides = st.integers(8, 70)
 
@@ -35,7 +35,7 @@ def test_weights_are_symmetric_with_mean_square_gain_squared(operator, height, w
     w = operator.weights(height, width)
     assert (w.shape, w.dtype) == ((height, width), torch.float64)
     assert torch.allclose(w, w.flip(0, 1).roll((1, 1), (0, 1)), rtol=1e-13, atol=0)
-    assert float(w.square().mean()) == pytest.approx(operator.gain**2)
+    assert float(w.square().mean()) == pytest.approx(mean_square(operator))
 
 
 @every_family
