@@ -54,7 +54,7 @@ class Operator(ABC):
     """A weighting w(f) that turns white noise z into irfft2(w · rfft2(z)).
 
     `floor` lifts the family's shape to that share of its RMS, and `dc_gain` then multiplies f = 0.
-    The result is scaled to mean square 1, so that only `gain` moves the noise schedule.
+    The result is scaled to mean square 1, except by `Offset`, so that only `gain` moves the noise schedule.
 
     `size` is the image size of the search, and `carry` says how the weights transfer to other sizes.
     `recipe` and `scheduler` record how the operator was searched or trained, and commands default to them.
@@ -98,7 +98,7 @@ class Operator(ABC):
         return Amplitudes(self._scaled(self.shape, height, width))
 
     def weights(self, height: int, width: int, t: int = 999) -> Tensor:
-        """Return (H, W) float64 amplitudes at timestep `t`, in fft2 order and with mean square `gain`²."""
+        """Return (H, W) float64 amplitudes at timestep `t`, in fft2 order and with the gains applied."""
         return self.amplitudes(height, width).at(sigma_of_timestep(t))
 
     def trainable(self, height: int, width: int, kept: Tensor | None = None) -> Amplitudes:
