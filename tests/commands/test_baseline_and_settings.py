@@ -109,7 +109,7 @@ def test_compare_tests_white_noise_against_a_named_baseline(workplace, monkeypat
     assert duel.specs == ("white", "offset:strength=0.1")
 
 
-@pytest.mark.parametrize(("white", "verdict"), [(9.9, "no_gain"), (14, "better")])
+@pytest.mark.parametrize(("white", "verdict"), [(9, "worse"), (14, "better")])
 def test_a_lucky_learning_rate_is_no_win_for_the_noise(space, monkeypatch, white, verdict):
     without_ray(monkeypatch, ByLearningRate(white))
     result = freqdiff.search("mnist-5k", space=space, settings=UNTIL_DECIDED)
@@ -193,7 +193,8 @@ def test_compare_shares_a_setting_unless_the_operators_differ(workplace, monkeyp
 )
 def test_a_setting_that_cannot_be_searched_is_refused(workplace, capsys, block, cause):
     Path("space.yaml").write_text(f"family: power_law\nparameters: {{alpha: -0.5}}\nsettings:\n  {block}\n")
-    assert cause in refusal(capsys, "search", "--dataset", "mnist-5k", "--space", "space.yaml")
+    words = "search", "--dataset", "mnist-5k", "--space", "space.yaml", "--settings", "tiny.yaml"
+    assert cause in refusal(capsys, *words)
     assert not workplace
 
 
