@@ -10,7 +10,7 @@ import argparse
 import json
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cache
 from itertools import product
 from multiprocessing import get_context
@@ -21,7 +21,6 @@ import torch
 
 import freqdiff
 from benchmarks.common import quick_request
-from benchmarks.edm import Edm
 from benchmarks.steps_report import BASELINES, report
 from freqdiff.data.bands import to_pixels
 from freqdiff.errors import Diverged
@@ -86,12 +85,11 @@ def train(training, folder):
     torch.set_num_threads(1)
     keep_freed_memory()
     data = prepared(training.dataset, training.final)
-    changes = {"recipe": "ddpm" if training.recipe == "edm" else training.recipe}
-    settings = override(data.settings, changes | schedule(training.checkpoints[-1], training.rate))
+    changes = {"recipe": training.recipe} | schedule(training.checkpoints[-1], training.rate)
+    settings = override(data.settings, changes)
     process = new_process(
         settings, data.protocol.fitted(parse_operator(training.spec)), data.protocol.spectrum()
     )
-    process = replace(process, recipe=Edm()) if training.recipe == "edm" else process
     seed = derive_seed(training.arm, training.final, training.seed)
     trainer = Trainer(np.asarray(data.dataset.train), process, settings, seed, torch.device("cpu"))
     scorers = {split: data.scorer(split) for split in ("validation", "test")[: 1 + training.final]}

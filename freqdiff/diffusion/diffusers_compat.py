@@ -18,14 +18,21 @@ from freqdiff.data.bands import to_pixels
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.diffusion.batches import images_a_batch, in_parts
 from freqdiff.diffusion.process import Clip, Process, white_noise
-from freqdiff.diffusion.recipes import DDPM
+from freqdiff.diffusion.recipes import EDM, RECIPES, Flow, Recipe
 from freqdiff.diffusion.samplers import SAMPLERS
 from freqdiff.errors import Diverged, InputError, unknown
 from freqdiff.noise.operator import Operator
-from freqdiff.noise.schedule import Schedule
+from freqdiff.noise.schedule import LEAST_SIGNAL, Schedule
 
 PREDICTIONS = "epsilon", "v_prediction"
-RECIPE_KEY = "_freqdiff_recipe"  # This config key marks an exported network whose recipe is not a stock one.
+RECIPE_KEY = "_freqdiff_recipe"  # This config key marks an exported network whose recipe is not `ddpm`.
+# These schedulers have no βs, and each belongs to one recipe.
+WITHOUT_BETAS = {
+    "FlowMatchEulerDiscreteScheduler": "flow",
+    "FlowMatchHeunDiscreteScheduler": "flow",
+    "EDMEulerScheduler": "edm",
+    "EDMDPMSolverMultistepScheduler": "edm",
+}
 CLIP_KEYS = (
     "clip_sample",
     "clip_sample_range",
@@ -33,7 +40,6 @@ CLIP_KEYS = (
     "dynamic_thresholding_ratio",
     "sample_max_value",
 )
-LEAST_SIGNAL = 2**-24  # This floor on ᾱ keeps σ finite in a schedule that ends with no signal.
 PIXELS_IN_A_SAMPLER = 10_000 * 32 * 32  # A sampler needs far less memory for an image than a network does.
 
 
@@ -47,13 +53,20 @@ def build_unet(config: Mapping[str, Any]) -> UNet2DModel:
     return _build(UNet2DModel, config, "--unet")
 
 
-def build_scheduler(config: Mapping[str, Any]) -> Any:
-    """Build the scheduler that `config` names, or else a `DDPMScheduler`, with that class's defaults."""
-    kind = getattr(diffusers, name := str(config.get("_class_name", "DDPMScheduler")), None)
-    if not (
-        inspect.isclass(kind) and issubclass(kind, diffusers.SchedulerMixin) and _takes(kind, "beta_schedule")
+def build_scheduler(config: Mapping[str, Any], recipe: str = "ddpm") -> Any:
+    """Build the scheduler that `config` names, or else the recipe's own, with that class's defaults."""
+    usual = RECIPES[recipe].scheduler
+    kind = getattr(diffusers, name := str(config.get("_class_name", usual)), None)
+    is_scheduler = inspect.isclass(kind) and issubclass(kind, diffusers.SchedulerMixin)
+    if config.get("use_flow_sigmas") or not (
+        is_scheduler and (name in WITHOUT_BETAS or _takes(kind, "beta_schedule"))
     ):
         raise _no_betas(name)
+    if RECIPES[fitting := _recipe_name(kind)].scheduler != usual:
+        raise InputError(
+            f"the scheduler's class, {name}, does not fit the {recipe} recipe: "
+            f"use --recipe {fitting}, or a scheduler such as {usual}."
+        )
     if config.get("beta_schedule") == "cosine":
         raise InputError(
             "diffusers calls the cosine schedule squaredcos_cap_v2: write that as beta_schedule."
@@ -61,10 +74,20 @@ def build_scheduler(config: Mapping[str, Any]) -> Any:
     if "snr_shift_scale" in config and not _takes(kind, "snr_shift_scale"):
         raise InputError(f"{name} ignores snr_shift_scale: remove it, or name a _class_name that takes it.")
     alike = [other for other in DDPMScheduler._get_compatibles() if _takes(other, "beta_schedule")]
-    scheduler = _build(kind, config, "--scheduler", also=alike)
+    scheduler = _build(kind, config, "--scheduler", also=[] if name in WITHOUT_BETAS else alike)
     scheduler.register_to_config(**{key: config[key] for key in CLIP_KEYS if key in config})
     schedule_of(scheduler)
     return scheduler
+
+
+def recipe_of(scheduler: Any, name: str | None = None) -> Recipe:
+    """Return the recipe of this name, or else the scheduler's own, with the options that the scheduler sets."""
+    kind = RECIPES[name or _recipe_name(type(scheduler))]
+    if kind is Flow:
+        return Flow(last_timestep=scheduler.config.num_train_timesteps)
+    if kind is EDM:
+        return EDM(prediction_of(scheduler), scheduler.config.sigma_data)
+    return kind(prediction_of(scheduler))
 
 
 def prediction_of(scheduler: Any) -> str:
@@ -82,7 +105,31 @@ def clip_of(scheduler: Any) -> Clip | None:
 
 
 def schedule_of(scheduler: Any) -> Schedule:
-    """Return the schedule that the scheduler's `add_noise` applies in training."""
+    """Return the schedule that the scheduler's `add_noise` or `scale_noise` applies in training."""
+    read = {"ddpm": _beta_schedule, "edm": _edm_schedule, "flow": _flow_schedule}
+    return read[_recipe_name(type(scheduler))](scheduler)
+
+
+def _flow_schedule(scheduler: Any) -> Schedule:
+    config = scheduler.config
+    if config.get("use_dynamic_shifting"):
+        raise InputError("use_dynamic_shifting leaves the shift to a pipeline: turn it off, and set shift.")
+    if config.get("invert_sigmas"):
+        raise InputError("invert_sigmas puts the noise at t = 0, and the flow recipe at t = 1: turn it off.")
+    if not (config.num_train_timesteps > 1 and config.shift > 0):
+        raise InputError("the scheduler needs at least 2 timesteps, and a shift above 0.")
+    return Schedule.flow(config.num_train_timesteps, config.shift)
+
+
+def _edm_schedule(scheduler: Any) -> Schedule:
+    config = scheduler.config
+    numbers = all(isinstance(config[key], int | float) for key in ("sigma_min", "sigma_max", "sigma_data"))
+    if not (numbers and 0 < config.sigma_min < config.sigma_max and config.sigma_data > 0):
+        raise InputError("the scheduler needs 0 < sigma_min < sigma_max, and a sigma_data above 0.")
+    return Schedule.edm(config.sigma_min, config.sigma_max)
+
+
+def _beta_schedule(scheduler: Any) -> Schedule:
     if not hasattr(scheduler, "alphas_cumprod") or scheduler.config.get("use_flow_sigmas"):
         raise _no_betas(type(scheduler).__name__)
     if scheduler.config.get("timestep_type") == "continuous":
@@ -115,10 +162,14 @@ def read_weights(path: Path, config: Mapping[str, Any]) -> dict[str, np.ndarray]
     return {name: value.numpy() for name, value in unet.state_dict().items()}
 
 
+def _recipe_name(kind: Any) -> str:
+    return next((WITHOUT_BETAS[c.__name__] for c in kind.__mro__ if c.__name__ in WITHOUT_BETAS), "ddpm")
+
+
 def _no_betas(name: str) -> InputError:
     return InputError(
-        f"the scheduler is a {name}, which has no β schedule that diffusers can build: "
-        "give one that has, or use your own objective."
+        f"the scheduler is a {name}, which has no β schedule that diffusers can build: give one that has, "
+        f"a {Flow.scheduler} with --recipe flow, or an {EDM.scheduler} with --recipe edm."
     )
 
 
@@ -152,19 +203,20 @@ def sample_unet(
     generator: torch.Generator | None = None,
     batch_size: int | None = None,
 ) -> Tensor:
-    """Sample `n` images from a `UNet2DModel` that learnt to predict ε or v under `operator`'s noise.
+    """Sample `n` images from a `UNet2DModel` that was trained under `operator`'s noise.
 
     A diffusers pipeline would start from white noise and add more of it. `scheduler` is the one used in
-    training, and `images` are the training images, whose mean and spectrum give the right start. For uint8
-    images, the network is assumed to work on [−1, 1] and the samples are uint8. Float images must be on the
-    scale that the network trained on, and the samples are floats on that scale.
+    training: one with βs, a flow-matching one or EDM's. `images` are the training images, whose mean and
+    spectrum give the right start. For uint8 images, the network is assumed to work on [−1, 1] and the samples
+    are uint8. Float images must be on the scale that the network trained on, and the samples are floats on
+    that scale.
 
     The network sees `batch_size` images at a time, which does not change the noise that is drawn.
     `generator` may be on the CPU while the network is on a card.
     """
-    if recipe_name := getattr(unet, "config", {}).get(RECIPE_KEY):
+    if (trained := getattr(unet, "config", {}).get(RECIPE_KEY)) not in (None, _recipe_name(type(scheduler))):
         raise InputError(
-            f"this network was trained under the {recipe_name} recipe: sample it through its pipeline."
+            f"this network was trained under the {trained} recipe: sample it through its pipeline."
         )
     schedule, clip = schedule_of(scheduler), clip_of(scheduler)
     if sampler not in SAMPLERS:
@@ -174,7 +226,7 @@ def sample_unet(
     for name, value in ("n", n), ("batch_size", batch_size):
         if value is not None and value < 1:
             raise InputError(f"{name} should be at least 1, not {value}.")
-    spectrum, recipe = Spectrum.of_users(images), DDPM(prediction_of(scheduler))
+    spectrum, recipe = Spectrum.of_users(images), recipe_of(scheduler)
     operator = operator.fixed_at((images.shape[2], images.shape[3]), spectrum.power)
     pictures = images.dtype in (torch.uint8, np.uint8)
     clips = scheduler.config.get("clip_sample") or scheduler.config.get("thresholding")

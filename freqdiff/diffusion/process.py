@@ -10,6 +10,7 @@ from freqdiff.data.bands import Band, into_range, kept_frequencies
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.diffusion.recipes import DDPM, Level, Predictor, Recipe
 from freqdiff.diffusion.samplers import SAMPLERS
+from freqdiff.diffusion.stock import STOCK, StockSampler
 from freqdiff.noise.grid import filtered, half_plane, radial_profile
 from freqdiff.noise.operator import Amplitudes, Operator
 from freqdiff.noise.schedule import Schedule
@@ -45,6 +46,8 @@ class Process:
     # If true, training covers only the sampler's noise range, and the loss allows for the sampler's clamp.
     trains_as_sampled: bool = False
     clip: Clip = field(default_factory=Clip)  # applied only if `bounded`
+    # If set, `reverse` can also sample as a stock pipeline does, which ignores the operator on purpose.
+    stock: StockSampler | None = None
 
     def kept(self) -> Tensor | None:
         return kept_frequencies(self.omitted, *self.spectrum.mean.shape[-2:])
@@ -72,7 +75,8 @@ class Process:
 
     def timesteps(self, count: int) -> Tensor:
         """Return the timesteps that a sampler visits in at most `count` steps."""
-        return self.schedule.timesteps(count, self.noise_range())
+        among = range(len(self.schedule.alpha_bar)) if self.stock else self.noise_range()
+        return self.schedule.timesteps(count, among)
 
     def training_timesteps(self) -> Tensor:
         """Return the timesteps that training draws from uniformly."""
@@ -92,6 +96,7 @@ class Diffusion:
 
         spectrum, kept = process.spectrum, process.kept()
         self.recipe, self.bounded, self.clip = process.recipe, process.bounded, process.clip
+        self.stock = process.stock
         clamps = self.bounded and self.clip == Clip() and kept is None
         self.forgives_overshoot = process.trains_as_sampled and clamps and self.recipe.pixelwise
         self.data = Spectrum(*map(resident, (spectrum.mean, spectrum.axes, half_plane(spectrum.power))))
@@ -127,7 +132,12 @@ class Diffusion:
         sampler: str,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Sample one image from each field of `white` noise. The images lack the omitted bands."""
+        """Sample one image from each field of `white` noise. The images lack the omitted bands.
+
+        The stock sampler takes as many steps as there are `timesteps`, but its scheduler places them.
+        """
+        if sampler == STOCK and self.stock:
+            return self.stock.sample(predict, white, len(timesteps), generator)
         timesteps, size = timesteps.to(white.device), white.shape[-2:]
         whole: Tensor | None = None
 

@@ -15,6 +15,9 @@ Predictor = Callable[[Tensor, Tensor], Tensor]  # a network, called with images 
 
 LOG_SIGMA = -0.5, 1.3  # the mean and standard deviation of log σ in spectral training
 TIME_PER_LOG_SIGMA = 4
+EDM_LOG_SIGMA = -1.2, 1.2  # P_mean and P_std
+# This many quantiles reach the rare, high noise levels at which a sampler starts.
+FINE_QUANTILES = 100_000
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,11 @@ class Recipe(ABC):
 
     prediction: str = "epsilon"  # the scheduler's prediction_type, which only a stock recipe follows
 
-    # A stock network takes t and predicts ε or v, as diffusers' schedulers expect. Any other network starts
-    # with zero output, takes no pretrained weights, and is marked on export so that stock samplers refuse it.
+    # A stock network has the inputs and the target that diffusers' `scheduler` class expects. Any other network
+    # starts with zero output, takes no pretrained weights, and has no stock sampler.
     stock: ClassVar[bool] = False
+    scheduler: ClassVar[str] = "DDPMScheduler"  # the class of a `--scheduler` config that names none
+    continuous: ClassVar[bool] = True  # whether the network's time is a real number, and not a timestep
     pixelwise: ClassVar[bool] = True  # whether `error` is a positive multiple of x_0 − x̂_0
     suggested_match: ClassVar[float] = 0.15  # the k of w = S^(k/2) that a search tries first
 
@@ -47,6 +52,10 @@ class Recipe(ABC):
     def estimate(self, predict: Predictor, x: Tensor, level: Level) -> Tensor:
         """Return x̂_0, the estimate of the clean images behind `x`."""
 
+    def schedule(self) -> Schedule:
+        """Return the noise schedule to use when the user gives none."""
+        return Schedule.linear()
+
     def timesteps(self, schedule: Schedule, among: range) -> Tensor:
         """Return the timesteps in `among` that training draws from uniformly. Repeats add weight."""
         return torch.arange(among.start, among.stop)
@@ -56,6 +65,7 @@ class DDPM(Recipe):
     """Eq. 3: predict the shaped ε. Or predict v = √ᾱ·ε − √(1 − ᾱ)·x_0 (Salimans and Ho, 2022)."""
 
     stock = True
+    continuous = False
 
     def error(self, predict: Predictor, clean: Tensor, noise: Tensor, level: Level) -> Tensor:
         target = (
@@ -68,6 +78,68 @@ class DDPM(Recipe):
         if self.prediction == "epsilon":
             return x - level.sigma * answer
         return scale * (scale * x - level.sigma * answer)
+
+
+@dataclass(frozen=True)
+class Flow(Recipe):
+    """Rectified flow (Liu et al., 2022): predict the velocity ε − x_0 at x_t = (1 − t)·x_0 + t·ε."""
+
+    last_timestep: int = 1000  # the network's time at t = 1, which diffusers calls num_train_timesteps
+
+    stock = True
+    scheduler = "FlowMatchEulerDiscreteScheduler"
+
+    def error(self, predict: Predictor, clean: Tensor, noise: Tensor, level: Level) -> Tensor:
+        return self._velocity(predict, clean + level.sigma * noise, level) - (noise - clean)
+
+    def estimate(self, predict: Predictor, x: Tensor, level: Level) -> Tensor:
+        return (x - level.sigma * self._velocity(predict, x, level)) / (1 + level.sigma)
+
+    def schedule(self) -> Schedule:
+        return Schedule.flow(self.last_timestep)
+
+    def timesteps(self, schedule: Schedule, among: range) -> Tensor:
+        """Draw t, before any shift, from the logit-normal distribution of Esser et al. (2024)."""
+        t = _normal_quantiles(FINE_QUANTILES).sigmoid()
+        return (t * len(schedule.alpha_bar)).long().clamp(among[0], among[-1])
+
+    def _velocity(self, predict: Predictor, x: Tensor, level: Level) -> Tensor:
+        t = level.sigma / (1 + level.sigma)
+        return predict(x / (1 + level.sigma), self.last_timestep * t.flatten()).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class EDM(Recipe):
+    """Karras et al. (2022), Table 1: x̂_0 = c_skip·x + c_out·net(c_in·x, ln(σ) / 4), weighted by 1 / c_out²."""
+
+    sigma_data: float = 0.5
+
+    stock = True
+    scheduler = "EDMEulerScheduler"
+
+    def error(self, predict: Predictor, clean: Tensor, noise: Tensor, level: Level) -> Tensor:
+        skip, c_out, answer = self._parts(predict, clean + level.sigma * noise, level)
+        return (clean - skip) / c_out - answer
+
+    def estimate(self, predict: Predictor, x: Tensor, level: Level) -> Tensor:
+        skip, c_out, answer = self._parts(predict, x, level)
+        return skip + c_out * answer
+
+    def schedule(self) -> Schedule:
+        return Schedule.edm()
+
+    def timesteps(self, schedule: Schedule, among: range) -> Tensor:
+        return _log_normal_timesteps(schedule, among, *EDM_LOG_SIGMA, FINE_QUANTILES)
+
+    def _parts(self, predict: Predictor, x: Tensor, level: Level) -> tuple[Tensor, Tensor, Tensor]:
+        """Return c_skip·x, c_out and the network's output, whose sign diffusers flips for v prediction."""
+        c_in = (level.sigma**2 + self.sigma_data**2).rsqrt()
+        answer = predict(c_in * x, level.sigma.log().flatten() / 4).to(x.dtype)
+        return (
+            (self.sigma_data * c_in) ** 2 * x,
+            level.sigma * self.sigma_data * c_in,
+            answer if self.prediction == "epsilon" else -answer,
+        )
 
 
 class Spectral(Recipe):
@@ -91,10 +163,10 @@ class Spectral(Recipe):
         return level.data.mean + _image(linear + spread * answer, level)
 
     def timesteps(self, schedule: Schedule, among: range) -> Tensor:
-        return log_normal_timesteps(schedule, *LOG_SIGMA).clamp(among[0], among[-1])
+        return _log_normal_timesteps(schedule, among, *LOG_SIGMA, 1000)
 
 
-RECIPES: dict[str, type[Recipe]] = {"ddpm": DDPM, "spectral": Spectral}
+RECIPES: dict[str, type[Recipe]] = {"ddpm": DDPM, "edm": EDM, "flow": Flow, "spectral": Spectral}
 
 
 def _predict_from_x_t(predict: Predictor, x: Tensor, level: Level) -> Tensor:
@@ -106,9 +178,14 @@ def _root_alpha_bar(level: Level) -> Tensor:
     return (1 + level.sigma**2).rsqrt()
 
 
-def log_normal_timesteps(schedule: Schedule, mean: float, deviation: float) -> Tensor:
-    quantiles = torch.special.ndtri((torch.arange(1000) + 0.5) / 1000)
-    return schedule.nearest(mean + deviation * quantiles)
+def _normal_quantiles(count: int) -> Tensor:
+    return torch.special.ndtri((torch.arange(count) + 0.5) / count)
+
+
+def _log_normal_timesteps(
+    schedule: Schedule, among: range, mean: float, deviation: float, count: int
+) -> Tensor:
+    return schedule.nearest(mean + deviation * _normal_quantiles(count)).clamp(among[0], among[-1])
 
 
 def _parts(predict: Predictor, x: Tensor, level: Level) -> tuple[Tensor, Tensor, Tensor]:

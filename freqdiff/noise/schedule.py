@@ -1,5 +1,6 @@
 """The noise schedule: the σ of each timestep, and the choice of timesteps for sampling."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Self
@@ -12,6 +13,7 @@ from freqdiff.errors import InputError
 # Sampling starts at or below this σ. A cosine schedule ends at σ = 20,000, where steps are wasted and
 # the network's error is multiplied by σ.
 HIGHEST_START = 160
+LEAST_SIGNAL = 2**-24  # This floor on ᾱ keeps σ finite in a schedule that ends with no signal.
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,20 @@ class Schedule:
     def linear(cls) -> Self:
         """Return DDPM's schedule, in which β rises linearly from 1e-4 to 0.02 over T = 1000 steps."""
         return cls(torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64, device="cpu"), 0))
+
+    @classmethod
+    def flow(cls, count: int = 1000, shift: float = 1.0) -> Self:
+        """Return flow matching's schedule: σ = shift · t / (1 − t), at `count` even steps of t up to 1."""
+        t = torch.arange(1, count + 1, dtype=torch.float64, device="cpu") / count
+        return cls((1 / (1 + (shift * t / (1 - t)) ** 2)).clamp(min=LEAST_SIGNAL))
+
+    @classmethod
+    def edm(cls, lowest: float = 0.002, highest: float = 80.0) -> Self:
+        """Return EDM's range of σ, as 1000 levels that are even in log σ."""
+        sigma = torch.logspace(
+            math.log10(lowest), math.log10(highest), 1000, dtype=torch.float64, device="cpu"
+        )
+        return cls(1 / (1 + sigma**2))
 
     @property
     def sigma(self) -> Tensor:
@@ -47,7 +63,8 @@ class Schedule:
         return ((self.nearest(targets) - rank).cummax(0).values.clamp(max=among.stop - count) + rank).flip(0)
 
     def nearest(self, log_sigmas: Tensor) -> Tensor:
-        return (log_sigmas[:, None] - self.sigma.log()).abs().argmin(1)
+        own = self.sigma.log()
+        return torch.bucketize(log_sigmas.to(own), (own[:-1] + own[1:]) / 2)
 
 
 def sigma_of_timestep(t: Tensor | int) -> Tensor:

@@ -1,11 +1,13 @@
-"""A trained model as a diffusers pipeline, which samples with the noise that it was trained on."""
+"""A trained model as a diffusers pipeline, which samples in the way that the model was scored."""
 
+import inspect
 import json
 from base64 import b64decode, b64encode
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 from diffusers import (
     DDIMScheduler,
@@ -19,7 +21,14 @@ from diffusers import (
 from safetensors.torch import load, save
 
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.diffusion.diffusers_compat import CLIP_KEYS, RECIPE_KEY, build_scheduler, clip_of, prediction_of
+from freqdiff.diffusion.diffusers_compat import (
+    CLIP_KEYS,
+    RECIPE_KEY,
+    WITHOUT_BETAS,
+    build_scheduler,
+    clip_of,
+    prediction_of,
+)
 from freqdiff.diffusion.process import Clip
 from freqdiff.diffusion.unet import Denoiser
 from freqdiff.errors import InputError
@@ -52,7 +61,7 @@ OWN_SPACINGS = "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas",
 class ShapedNoisePipeline(DiffusionPipeline):
     """A pipeline that is called like `DDPMPipeline`, but samples with shaped noise instead of white noise.
 
-    The scheduler only selects the sampler. Its own steps are never run, since they would add white noise.
+    The scheduler's own steps are never run, since they would add white noise. One with βs selects the sampler.
     """
 
     def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin, process: str = "") -> None:
@@ -65,8 +74,7 @@ class ShapedNoisePipeline(DiffusionPipeline):
             # These older formats were saved with a DDPMScheduler, whatever their sampler.
             if type(scheduler) is DDPMScheduler:
                 scheduler = _scheduler_for(_settings(about))
-        if not (settings := _settings(about)).stock_network:
-            unet.register_to_config(**{RECIPE_KEY: settings.recipe})
+        _mark_recipe(unet, _settings(about))
         self.register_modules(unet=unet, scheduler=scheduler)
         self.register_to_config(process=json.dumps(stamp(*FORMAT, about)))
 
@@ -113,8 +121,11 @@ class ShapedNoisePipeline(DiffusionPipeline):
     def _model(self) -> Model:
         """Build the model anew for each call, since users may replace the scheduler or the network."""
         about = json.loads(self.config.process)
-        settings = override(_settings(about), {"eval.sampler": _sampler_of(self.scheduler)})
-        _require_same_training(self.scheduler, trained := _scheduler_for(settings))
+        if _has_betas(settings := _settings(about)):
+            settings = override(settings, {"eval.sampler": _sampler_of(self.scheduler)})
+            _require_same_training(self.scheduler, trained := _scheduler_for(settings))
+        else:
+            _require_unchanged(self.scheduler, trained := _scheduler_for(settings))
         network = Denoiser(self.unet, settings.network.unshuffle)
         spectrum = Spectrum(**load(b64decode(about["spectrum"])))
         model = Model.of(network, operator_from_json(about["operator"]), spectrum, settings, about)
@@ -126,18 +137,45 @@ class ShapedNoisePipeline(DiffusionPipeline):
 
 def export_model(model: Model, out: Path) -> None:
     require_empty(out)
+    network: Any = model.network
+    unet, size = network.unet.to(memory_format=torch.contiguous_format), model.process.spectrum.mean.shape[1:]
+    unet.register_to_config(sample_size=[side // network.unshuffle for side in size])
+    pipeline = _plain_pipeline(model, unet) if model.process.stock else _shaped_pipeline(model, unet)
+    with folder_atomically(out) as draft:
+        pipeline.save_pretrained(draft)
+        write_operator(model.process.operator, draft / OPERATOR_FILE)
+
+
+def _plain_pipeline(model: Model, unet: UNet2DModel) -> DiffusionPipeline:
+    stock, (height, width) = model.process.stock, unet.config.sample_size
+    assert stock
+    if height == width:  # Not every pipeline takes a pair of sides.
+        unet.register_to_config(sample_size=height)
+    _mark_recipe(unet, model.settings)
+    pipeline = getattr(diffusers, stock.pipeline)(unet, stock.scheduler)
+    # diffusers keeps no step count in a pipeline, and ignores a private key.
+    pipeline.register_to_config(_num_inference_steps=model.settings.eval.confirmation_steps)
+    return pipeline
+
+
+def _shaped_pipeline(model: Model, unet: UNet2DModel) -> DiffusionPipeline:
     process = {
         "operator": operator_json(model.process.operator),
         "settings": model.settings.model_dump(mode="json", exclude={"run"}),
         "units": model.units and model.units.as_json(),
         "spectrum": b64encode(save(vars(model.process.spectrum))).decode(),
     }
-    network: Any = model.network
-    unet, size = network.unet.to(memory_format=torch.contiguous_format), model.process.spectrum.mean.shape[1:]
-    unet.register_to_config(sample_size=[side // network.unshuffle for side in size])
-    pipeline = ShapedNoisePipeline(unet, _scheduler_for(model.settings), json.dumps(stamp(*FORMAT, process)))
-    with folder_atomically(out) as draft:
-        pipeline.save_pretrained(draft)
+    return ShapedNoisePipeline(unet, _scheduler_for(model.settings), json.dumps(stamp(*FORMAT, process)))
+
+
+def _mark_recipe(unet: UNet2DModel, settings: Settings) -> None:
+    """Keep a network that leaves its pipeline from being taken for one that predicts ε."""
+    if settings.recipe != "ddpm":
+        unet.register_to_config(**{RECIPE_KEY: settings.recipe})
+
+
+def _has_betas(settings: Settings) -> bool:
+    return settings.recipe not in WITHOUT_BETAS.values()
 
 
 def _settings(about: dict[str, Any]) -> Settings:
@@ -146,10 +184,10 @@ def _settings(about: dict[str, Any]) -> Settings:
 
 def _scheduler_for(settings: Settings) -> Any:
     """Return the diffusers scheduler for the model's sampler, with the schedule that it was trained on."""
-    trained, (kind, options) = (
-        build_scheduler(settings.own.scheduler_config),
-        SCHEDULERS[settings.eval.sampler],
-    )
+    trained = build_scheduler(settings.own.scheduler_config, settings.recipe)
+    if not _has_betas(settings):
+        return trained
+    kind, options = SCHEDULERS[settings.eval.sampler]
     alpha_bar = trained.alphas_cumprod.double()
     betas = 1 - alpha_bar / torch.cat([alpha_bar.new_ones(1), alpha_bar[:-1]])
     scheduler = kind(
@@ -178,6 +216,15 @@ def _sampler_of(scheduler: Any) -> str:
         f"this {type(scheduler).__name__} cannot sample with shaped noise: use DDPMScheduler, DDIMScheduler, "
         "or DPMSolverMultistepScheduler of order 2 with dpmsolver++ or sde-dpmsolver++."
     )
+
+
+def _require_unchanged(scheduler: Any, trained: Any) -> None:
+    keys = inspect.signature(kind := type(trained)).parameters
+    if type(scheduler) is not kind or any(scheduler.config[key] != trained.config[key] for key in keys):
+        raise InputError(
+            f"this pipeline's {kind.__name__} records how it was trained, and cannot be changed: "
+            "for another scheduler, build a stock pipeline and pass it to freqdiff.with_noise."
+        )
 
 
 def _require_same_training(scheduler: Any, trained: Any) -> None:
