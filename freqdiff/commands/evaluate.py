@@ -59,6 +59,7 @@ class Evaluate(Job):
             _refuse_code_that_came_with(self.target, base.eval.own_function)
         if base and (preset := options.get("preset")):
             own = base.eval.model_dump(include={"extractor", "decoder"}) if base.eval.own_function else {}
+            own |= {"sampler": "stock"} if base.eval.sampler == "stock" else {}
             base = base.model_copy(update={"eval": preset_settings(preset).eval.model_copy(update=own)})
         self.request = Request.check(dataset, options | {"local": True}, {"run.parallel": 1}, base)
         self.split = SPLIT.get() or "test"  # Inside a search's trial, the test images must stay unseen.

@@ -22,6 +22,7 @@ from freqdiff.training.objective import Objective, ObjectiveTask, objective_name
 from freqdiff.training.postprocessing import EvalSpec, Postprocess
 from freqdiff.training.probe import PROBE_IMAGES, Probe
 from freqdiff.training.protocol import ObjectiveProtocol, Protocol
+from freqdiff.training.stock import stock_sampler
 from freqdiff.training.trial import Evaluator, Task
 from freqdiff.tuning.objective import fingerprint, logs_to_default_mlflow, pickled
 from freqdiff.user_code import UserFunction
@@ -47,6 +48,8 @@ class Prepared:
         if trains and self.settings.own.weights:
             self.start, files["weights"] = starting_weights(self.settings)
         self.protocol = replace(protocol, files=files)
+        if trains:
+            stock_sampler(self.settings, protocol.size, self.pictures)
 
     def cached_work(self, split: str) -> Iterator[Cached]:
         """Yield the cache entries that scoring on a split needs. Fill each before asking for the next."""

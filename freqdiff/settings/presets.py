@@ -72,6 +72,8 @@ def preset_settings(preset: str) -> Settings:
 
 
 def from_preset(preset: str, changes: Mapping[str, Any]) -> Settings:
+    if flatten(changes).get("eval.sampler") == "stock":  # A stock scheduler visits every noise level.
+        changes = {"train.as_sampled": False} | flatten(changes)
     settings = override(preset_settings(preset), changes)
     if not settings.own.unet:
         network = settings.network

@@ -19,7 +19,7 @@ from freqdiff.data.spectrum import Spectrum
 from freqdiff.data.units import Units
 from freqdiff.diffusion.batches import images_a_batch, in_parts
 from freqdiff.diffusion.process import Clip, Process
-from freqdiff.diffusion.recipes import RECIPES, Predictor
+from freqdiff.diffusion.recipes import RECIPES, Predictor, Recipe
 from freqdiff.errors import Diverged, InputError
 from freqdiff.files import folder_atomically, read_json, stamp, unstamped, write_json
 from freqdiff.noise.operator import Operator, Size
@@ -34,6 +34,7 @@ from freqdiff.settings.sections import (
 from freqdiff.training.compilation import NetworkCall
 from freqdiff.training.postprocessing import Postprocess
 from freqdiff.training.records import Report, derive_seed
+from freqdiff.training.stock import stock_sampler
 
 FORMAT = "model", 4
 MODEL_FILE = "model.json"
@@ -146,26 +147,27 @@ def read_about(folder: Path) -> dict[str, Any]:
 
 
 def new_process(settings: Settings, operator: Operator, spectrum: Spectrum, pictures: bool = True) -> Process:
-    schedule, prediction, clip = read_scheduler(settings)
-    recipe = RECIPES[settings.recipe](prediction)
+    schedule, recipe, clip = read_scheduler(settings)
+    stock = stock_sampler(settings, spectrum.mean.shape[1:], pictures)
     corrupted = BandTransform.of(settings.band, spectrum.mean.shape[1:]).leaves_corruption
     bounded = pictures and clip is not None and not corrupted
     omitted, as_sampled = settings.band.omitted, settings.train.as_sampled
-    return Process(operator, spectrum, schedule, recipe, omitted, bounded, as_sampled, clip or Clip())
+    return Process(operator, spectrum, schedule, recipe, omitted, bounded, as_sampled, clip or Clip(), stock)
 
 
-def read_scheduler(settings: Settings) -> tuple[Schedule, str, Clip | None]:
-    """Return the noise schedule, what the network predicts, and how samples are clipped."""
+def read_scheduler(settings: Settings) -> tuple[Schedule, Recipe, Clip | None]:
+    """Return the noise schedule, the recipe with the scheduler's options, and how samples are clipped."""
     if not settings.own.scheduler:
-        return Schedule.linear(), "epsilon", Clip()
-    from freqdiff.diffusion.diffusers_compat import build_scheduler, clip_of, prediction_of, schedule_of
+        recipe = RECIPES[settings.recipe]()
+        return recipe.schedule(), recipe, Clip()
+    from freqdiff.diffusion.diffusers_compat import build_scheduler, clip_of, recipe_of, schedule_of
 
-    scheduler = build_scheduler(settings.own.scheduler_config)
+    scheduler = build_scheduler(settings.own.scheduler_config, settings.recipe)
     if (clip := clip_of(scheduler)) not in (None, Clip()) and settings.band.omit:
         raise InputError(
             "--omit keeps samples in range its own way: drop thresholding and clip_sample_range."
         )
-    return schedule_of(scheduler), prediction_of(scheduler), clip
+    return schedule_of(scheduler), recipe_of(scheduler, settings.recipe), clip
 
 
 def new_network(
@@ -207,7 +209,7 @@ def check_own_model(settings: Settings, channels: int | None, size: Size) -> Non
             f"--unet takes {built.in_channels} channels and gives {built.out_channels}, "
             f"but the images have {needed}."
         )
-    if not settings.stock_network and config.get("time_embedding_type") == "learned":
+    if RECIPES[settings.recipe].continuous and config.get("time_embedding_type") == "learned":
         raise InputError(
             f"the {settings.recipe} recipe needs continuous time, which a learned embedding cannot take."
         )
@@ -225,9 +227,9 @@ def starting_weights(settings: Settings) -> tuple[Weights, str]:
     from freqdiff.diffusion.diffusers_compat import read_weights
 
     path = Path(str(settings.own.weights))
-    if (recipe := _recipe_of(path)) and not (recipe in RECIPES and RECIPES[recipe].stock):
+    if (recipe := _recipe_of(path)) and recipe != settings.recipe:
         raise InputError(
-            f"--weights {path} were trained under the {recipe} recipe, and predict neither ε nor v."
+            f"--weights {path} were trained under the {recipe} recipe, and {settings.recipe} has another target."
         )
     weights = read_weights(path, settings.own.unet_config or {})
     total = hashlib.sha256()
