@@ -25,6 +25,7 @@ _LAZY = {
     "Judge": "freqdiff.commands.evaluate",
     "ShapedNoisePipeline": "freqdiff.training.pipeline",
     "sample_unet": "freqdiff.diffusion.diffusers_compat",
+    "with_noise": "freqdiff.diffusion.shaping",
     # Each built-in family has a space file, whose name is that of its class in snake case.
     **{name.title().replace("_", ""): "freqdiff.noise.families" for name in FAMILY_NAMES},
 }

@@ -117,6 +117,12 @@ def of_inspection(result: Inspection, flags: Flags) -> str:
 
 
 def of_pipeline(out: Path) -> str:
+    index = json.loads((out.expanduser() / "model_index.json").read_text())
+    if steps := index.get("_num_inference_steps"):
+        return (
+            f"Wrote {out}, which needs only diffusers. Sample it as it was scored with\n"
+            f"  diffusers.DiffusionPipeline.from_pretrained({str(out)!r})(num_inference_steps={steps})"
+        )
     load = f"diffusers.DiffusionPipeline.from_pretrained({str(out)!r}, trust_remote_code=True)"
     return f"Wrote {out}. Load it with\n  {load}"
 

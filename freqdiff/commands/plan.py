@@ -44,7 +44,7 @@ def plan(request: Request, ours: bool = True, **work: str) -> Plan:
     settings, scoring = request.settings, request.settings.eval
     trial = {
         "training": f"preset {request.preset}: {settings.describe_training()}",
-        **_schedule(settings.own.scheduler_config),
+        **_schedule(settings.recipe, settings.own.scheduler_config),
         "score": f"{scoring.objective.upper()} of {scoring.samples:,} samples, {scoring.describe_features()}",
     }
     return {
@@ -66,7 +66,10 @@ def announce(lines: Plan, title: str = "Plan") -> None:
         console.print(f"  {topic:<10} " + text.replace("\n", "\n" + " " * 13))
 
 
-def _schedule(config: Mapping[str, Any]) -> Plan:
+def _schedule(recipe: str, config: Mapping[str, Any]) -> Plan:
+    if keys := {"flow": ["shift"], "edm": ["sigma_min", "sigma_max", "sigma_data"]}.get(recipe):
+        given = ", ".join(f"{key} {config[key]}" for key in keys if key in config)
+        return {"schedule": given} if given else {}
     betas = "your own" if config.get("trained_betas") else config.get("beta_schedule", "linear")
     steps, prediction = config.get("num_train_timesteps", 1000), config.get("prediction_type", "epsilon")
     return {"schedule": f"{betas} betas over {steps} timesteps, {prediction}"} if config else {}

@@ -12,6 +12,7 @@ from freqdiff.data.dataset import prepare
 from freqdiff.data.preprocess.resize import DEFAULT_SIDE
 from freqdiff.data.sources.resolve import Source, find_source
 from freqdiff.data.splits import SPLITS
+from freqdiff.diffusion.recipes import RECIPES
 from freqdiff.errors import InputError, unknown
 from freqdiff.files import digest, require_writable
 from freqdiff.metrics.weights import find_weights, pending_downloads
@@ -30,6 +31,7 @@ from freqdiff.tracking.store import Store
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.model import check_own_model, read_scheduler, starting_weights
 from freqdiff.training.protocol import AnyProtocol, Protocol, slug
+from freqdiff.training.stock import stock_sampler
 from freqdiff.user_code import UserFunction
 
 
@@ -133,6 +135,8 @@ class Request:
             check_own_model(settings, named.channels if named else None, size)
         if trains and settings.own.weights:
             starting_weights(settings)
+        if trains:
+            stock_sampler(settings, size)
         for operator in self.operators:
             if operator.table or operator.family != DataMatched.family:
                 operator.fixed_at(size).trainable(*size, kept_frequencies(settings.band.omitted, *size))
@@ -183,6 +187,9 @@ def _brought_by(
 ) -> dict[str, Any]:
     """Return the recipe and schedule that the operators were found under, unless the user chose them."""
     found = [operator for operator in operators if operator.recipe]
+    if "recipe" in changes:  # A schedule carries over only to a recipe with the same kind of scheduler.
+        alike = [name for name, r in RECIPES.items() if r.scheduler == RECIPES[settings.recipe].scheduler]
+        found = [operator for operator in found if operator.recipe in alike]
     brought = {}
     for key, flag, values, chosen in (
         ("recipe", "--recipe", {operator.recipe for operator in found}, False),
