@@ -58,6 +58,10 @@ class Reproduce(TrainingJob):
         self.seeds = DEFAULT_SEEDS if typed is None else typed
         if self.seeds < 2:
             raise InputError("a standard error needs --seeds 2 or more.")
+        if self.request.settings.eval.sampler == "stock" and any(
+            a.band.omit for a in self.experiment.arms(None)
+        ):
+            raise InputError(f"{name} omits a band, which eval.sampler=stock cannot: use another sampler.")
         self.scores = self.trains = bool(self.experiment.arms(None))
         self.out = Path(out).expanduser() if out else None
         if self.out:

@@ -229,7 +229,7 @@ def starting_weights(settings: Settings) -> tuple[Weights, str]:
     path = Path(str(settings.own.weights))
     if (recipe := _recipe_of(path)) and recipe != settings.recipe:
         raise InputError(
-            f"--weights {path} were trained under the {recipe} recipe, and {settings.recipe} has another target."
+            f"--weights {path} were trained under the {recipe} recipe, and do not fit {settings.recipe}."
         )
     weights = read_weights(path, settings.own.unet_config or {})
     total = hashlib.sha256()
