@@ -81,7 +81,7 @@ def build_scheduler(config: Mapping[str, Any], recipe: str = "ddpm") -> Any:
 
 
 def recipe_of(scheduler: Any, name: str | None = None) -> Recipe:
-    """Return the recipe of this name, or else the scheduler's own, with the options that the scheduler sets."""
+    """Return the recipe of this name, or else the scheduler's own, with the options that it sets."""
     kind = RECIPES[name or _recipe_name(type(scheduler))]
     if kind is Flow:
         return Flow(last_timestep=scheduler.config.num_train_timesteps)

@@ -36,8 +36,8 @@ class Recipe(ABC):
 
     prediction: str = "epsilon"  # the scheduler's prediction_type, which only a stock recipe follows
 
-    # A stock network has the inputs and the target that diffusers' `scheduler` class expects. Any other network
-    # starts with zero output, takes no pretrained weights, and has no stock sampler.
+    # A stock network has the inputs and the target that diffusers' `scheduler` class expects. Any other
+    # network starts with zero output, takes no pretrained weights, and has no stock sampler.
     stock: ClassVar[bool] = False
     scheduler: ClassVar[str] = "DDPMScheduler"  # the class of a `--scheduler` config that names none
     continuous: ClassVar[bool] = True  # whether the network's time is a real number, and not a timestep
@@ -110,7 +110,7 @@ class Flow(Recipe):
 
 @dataclass(frozen=True)
 class EDM(Recipe):
-    """Karras et al. (2022), Table 1: x̂_0 = c_skip·x + c_out·net(c_in·x, ln(σ) / 4), weighted by 1 / c_out²."""
+    """Karras et al. (2022), Table 1: x̂_0 = c_skip·x + c_out·net(c_in·x, ln(σ)/4), with weight 1/c_out²."""
 
     sigma_data: float = 0.5
 

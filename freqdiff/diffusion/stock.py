@@ -22,7 +22,7 @@ class StockSampler:
 
     @property
     def scales(self) -> bool:
-        """Whether the scheduler works on x_0 + σ·ε, so that the start and the network's input need scaling."""
+        """Whether the scheduler works on x_0 + σ·ε, so the start and the network's input need scaling."""
         return _start_scale(self.scheduler) != 1
 
     @property

@@ -61,7 +61,7 @@ OWN_SPACINGS = "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas",
 class ShapedNoisePipeline(DiffusionPipeline):
     """A pipeline that is called like `DDPMPipeline`, but samples with shaped noise instead of white noise.
 
-    The scheduler's own steps are never run, since they would add white noise. One with βs selects the sampler.
+    A scheduler with βs selects the sampler. No scheduler's steps are run, since they would add white noise.
     """
 
     def __init__(self, unet: UNet2DModel, scheduler: SchedulerMixin, process: str = "") -> None:

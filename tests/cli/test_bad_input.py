@@ -26,7 +26,7 @@ def empty_folder(tmp_path, monkeypatch):
         (f"{SEARCH} --family powerlaw", "did you mean 'power_law'"),
         (f"{SEARCH} --space none.yaml", "cannot read none.yaml"),
         (f"{SEARCH} --preset fast", "choose from quick, standard, paper"),
-        (f"{SEARCH} --recipe edm", "recipe should be 'ddpm' or 'spectral'"),
+        (f"{SEARCH} --recipe gan", "recipe should be 'ddpm', 'edm', 'flow' or 'spectral'"),
         (f"{SEARCH} --name ../up", "cannot name a folder"),
         (f"{SEARCH} --data-dir nowhere", "is not a folder"),
         (f"{SEARCH} --set train.steps", "write KEY=VALUE"),

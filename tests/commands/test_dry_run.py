@@ -21,7 +21,9 @@ UNET = {
 WITHOUT_IMAGES = [
     ("search --unet grey.json --weights none.safetensors", "does not exist"),
     ("search --unet colour.json", "takes 3 channels and gives 3, but the images have 1"),
-    ("search --scheduler flow.json", "no β schedule"),
+    ("search --scheduler flow.json", "use --recipe flow"),
+    ("search --recipe spectral --set eval.sampler=stock", "no scheduler for the spectral recipe"),
+    ("reproduce table2 --set eval.sampler=stock", "omits a band"),
     ("search --space band.yaml", "add floor"),
     ("search --omit 0.01:0.02", "holds no frequency"),
     ("search --set eval.extractor=none.py:fn", "cannot read"),

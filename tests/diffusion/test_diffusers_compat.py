@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from freqdiff import InputError, White
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.diffusion.diffusers_compat import PREDICTIONS, build_scheduler, clip_of, schedule_of
+from freqdiff.diffusion.diffusers_compat import PREDICTIONS, build_scheduler, clip_of, recipe_of, schedule_of
 from freqdiff.diffusion.process import Clip, Process
-from freqdiff.diffusion.recipes import DDPM
+from freqdiff.diffusion.recipes import DDPM, RECIPES
 from freqdiff.diffusion.unet import Denoiser, standard_unet
 from freqdiff.noise.schedule import Schedule
 from freqdiff.settings.presets import PRESETS, from_preset, preset_settings
@@ -78,6 +78,58 @@ def test_the_loss_is_that_of_a_diffusers_loop(prediction):
     torch.testing.assert_close(process.on("cpu").loss(network, images, noise, t), theirs)
 
 
+def process_of(scheduler, images):
+    return Process(White(), Spectrum.measure(images), schedule_of(scheduler), recipe_of(scheduler))
+
+
+@pytest.mark.parametrize("config", [{}, {"shift": 3.0, "num_train_timesteps": 500}], ids=str)
+def test_the_flow_loss_is_that_of_a_diffusers_loop(config):
+    scheduler, network = build_scheduler(config, "flow"), small_network().double()
+    (images, noise), t = torch.randn(2, 3, 3, 4, 4).double(), torch.tensor([0, 200, 490])
+    timesteps = scheduler.timesteps.flip(0)[t]
+    theirs = (network(scheduler.scale_noise(images, timesteps, noise), timesteps) - (noise - images)).square()
+    ours = process_of(scheduler, images).on("cpu", torch.float64).loss(network, images, noise, t)
+    torch.testing.assert_close(ours, theirs.mean(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("config", [{}, {"sigma_data": 1.0, "prediction_type": "v_prediction"}], ids=str)
+def test_the_edm_loss_is_the_weighted_error_of_diffusers_denoiser(config):
+    scheduler, network = build_scheduler(config, "edm"), small_network().double()
+    (images, noise), t = torch.randn(2, 3, 3, 4, 4).double(), torch.tensor([0, 400, 999])
+    process, data = process_of(scheduler, images), scheduler.config.sigma_data
+    x = images + (sigma := process.schedule.sigma[t].view(-1, 1, 1, 1)) * noise
+    answer = network(scheduler.precondition_inputs(x, sigma), scheduler.precondition_noise(sigma.flatten()))
+    weight = (sigma**2 + data**2) / (sigma * data) ** 2
+    theirs = (weight * (scheduler.precondition_outputs(x, answer, sigma) - images) ** 2).mean()
+    torch.testing.assert_close(process.on("cpu", torch.float64).loss(network, images, noise, t), theirs)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_without_a_scheduler_has_the_defaults_of_diffusers(name):
+    recipe, scheduler = RECIPES[name](), build_scheduler({}, name)
+    assert recipe_of(scheduler, name) == recipe
+    torch.testing.assert_close(schedule_of(scheduler).sigma, recipe.schedule().sigma, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "config", "message"),
+    [
+        ("flow", {"_class_name": "DDIMScheduler"}, "use --recipe ddpm"),
+        ("flow", {"_class_name": "EDMEulerScheduler"}, "use --recipe edm"),
+        ("spectral", {"_class_name": "FlowMatchEulerDiscreteScheduler"}, "use --recipe flow"),
+        ("flow", {"beta_schedule": "linear"}, "unknown key of --scheduler"),
+        ("flow", {"use_dynamic_shifting": True}, "set shift"),
+        ("flow", {"invert_sigmas": True}, "invert_sigmas"),
+        ("flow", {"shift": 0}, "a shift above 0"),
+        ("edm", {"sigma_min": 90}, "sigma_min < sigma_max"),
+        ("edm", {"sigma_data": "half"}, "sigma_data above 0"),
+    ],
+)
+def test_a_scheduler_that_does_not_fit_the_recipe_is_refused(recipe, config, message):
+    with pytest.raises(InputError, match=message):
+        build_scheduler(config, recipe)
+
+
 @pytest.mark.parametrize(
     ("name", "highest_sigma"),
     [("DDPMScheduler", 157.4), ("LCMScheduler", 14.6), ("CogVideoXDDIMScheduler", 25.3)],
@@ -103,7 +155,7 @@ def test_sampling_skips_the_top_of_a_cosine_schedule():
         ({"beta_schedule": "cubic"}, "cannot build --scheduler"),
         ({"prediction_type": "sample"}, "unknown prediction_type"),
         ({"rescale_betas_zero_snr": True}, "predict v instead"),
-        ({"_class_name": "FlowMatchEulerDiscreteScheduler"}, "no β schedule"),
+        ({"_class_name": "ScoreSdeVeScheduler"}, "no β schedule"),
         ({"_class_name": "UniPCMultistepScheduler", "use_flow_sigmas": True}, "no β schedule"),
         ({"_class_name": "EulerDiscreteScheduler", "timestep_type": "continuous"}, "shows the network log σ"),
         ({"_class_name": "DDPMScheduler", "snr_shift_scale": 3}, "ignores snr_shift_scale"),

@@ -11,7 +11,7 @@ from freqdiff.data.bands import to_pixels
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.diffusion.diffusers_compat import PREDICTIONS
 from freqdiff.diffusion.process import CLEAN_SNR, DROWNED_SNR, Process
-from freqdiff.diffusion.recipes import DDPM, Spectral
+from freqdiff.diffusion.recipes import DDPM, EDM, RECIPES, Flow
 from freqdiff.diffusion.samplers import SAMPLERS
 from freqdiff.noise.families import FAMILIES
 from freqdiff.noise.grid import cycles_per_pixel
@@ -50,12 +50,57 @@ def wiener(spectrum, operator):
     return predict
 
 
-def closed_form(sampler, power, operator, steps, among=WHOLE):
+def from_coefficients(values, spectrum):
+    return torch.einsum("ck,nkhw->nchw", spectrum.axes, torch.fft.ifft2(values, norm="ortho").real)
+
+
+def noise_spectrum(operator, sigma):
+    return operator.amplitudes(*SIZE).at(torch.tensor(sigma)).float() ** 2
+
+
+def exact_velocity(spectrum, operator):
+    """E[ε − x_0 | x_t] for x_t = (1 − t)·x_0 + t·ε, at diffusers' timestep 1000·t."""
+
+    def predict(x_t, timestep):
+        t = float(timestep[0]) / 1000
+        noise = noise_spectrum(operator, t / (1 - t))
+        gain = (t * noise - (1 - t) * spectrum.power) / ((1 - t) ** 2 * spectrum.power + t**2 * noise)
+        centred = coefficients(x_t + t * spectrum.mean, spectrum)  # those of x_t − (1 − t)·μ
+        return from_coefficients(gain * centred, spectrum) - spectrum.mean
+
+    return predict
+
+
+def exact_edm_network(spectrum, operator):
+    """The F of Karras et al. for which D = c_skip·x + c_out·F(c_in·x, c_noise) is E[x_0 | x]."""
+
+    def predict(scaled, c_noise):
+        sigma = float((4 * c_noise[0]).exp())
+        total = sigma**2 + 0.25
+        x, gain = (
+            scaled * total**0.5,
+            spectrum.power / (spectrum.power + sigma**2 * noise_spectrum(operator, sigma)),
+        )
+        denoised = spectrum.mean + from_coefficients(gain * coefficients(x, spectrum), spectrum)
+        return (denoised - 0.25 / total * x) / (0.5 * sigma / total**0.5)
+
+    return predict
+
+
+EXACT_NETWORKS = {
+    "ddpm": wiener,
+    "edm": exact_edm_network,
+    "flow": exact_velocity,
+    "spectral": lambda spectrum, operator: lambda x, t: 0 * x,  # An untrained network is exact already.
+}
+
+
+def closed_form(sampler, power, operator, steps, among=WHOLE, schedule=SCHEDULE):
     """The output's variance in each bin, worked out apart from the samplers' code.
 
     Each step is linear in x and in the previous estimate e, so it is enough to follow their covariances.
     """
-    sigma = SCHEDULE.sigma[SCHEDULE.timesteps(steps, among)].view(-1, 1, 1, 1)
+    sigma = schedule.sigma[schedule.timesteps(steps, among)].view(-1, 1, 1, 1)
     noise = (sigma * operator.amplitudes(*power.shape[1:]).at(sigma)) ** 2
     gain, stochastic = power / (power + noise), sampler in ("ddpm", "sde_dpm_solver")
     xx, xe, ee = power + noise[0], 0, 0
@@ -74,15 +119,17 @@ def closed_form(sampler, power, operator, steps, among=WHOLE):
 
 @every_family
 @pytest.mark.parametrize("sampler", SAMPLERS)
-@pytest.mark.parametrize("recipe", ["ddpm", "spectral"])
-def test_samples_have_the_closed_form_variance(gaussian, operator, sampler, recipe):
-    process, predict = Process(operator, gaussian, bounded=False), wiener(gaussian, operator)
-    if recipe == "spectral":  # where an untrained network, which answers zero, is exact already
-        process, predict = replace(process, recipe=Spectral()), lambda x, t: 0 * x
+@pytest.mark.parametrize("name", RECIPES)
+def test_samples_have_the_closed_form_variance(gaussian, operator, sampler, name):
+    schedule, predict = (recipe := RECIPES[name]()).schedule(), EXACT_NETWORKS[name](gaussian, operator)
+    process, among = (
+        Process(operator, gaussian, schedule, recipe, bounded=False),
+        schedule.between(0, torch.inf),
+    )
     generator = torch.Generator().manual_seed(1)
     white = torch.randn(6000, 3, *SIZE, generator=generator)
-    images = process.on("cpu").reverse(predict, white, SCHEDULE.timesteps(5, WHOLE), sampler, generator)
-    expected = closed_form(sampler, gaussian.power, operator, 5)
+    images = process.on("cpu").reverse(predict, white, schedule.timesteps(5, among), sampler, generator)
+    expected = closed_form(sampler, gaussian.power, operator, 5, among, schedule)
     found = coefficients(images, gaussian) / expected.sqrt()
     assert ((found.abs() ** 2).mean(0) - 1).abs().max() < 0.07
     assert found.mean(0).abs().max() < 0.06
@@ -146,12 +193,13 @@ def test_training_reaches_the_closed_form_minimum_of_the_loss(gaussian, operator
     assert loss(3000).item() == pytest.approx(minimum.item(), rel=0.015)
 
 
-@pytest.mark.parametrize("recipe", map(DDPM, PREDICTIONS), ids=PREDICTIONS)
+@pytest.mark.parametrize("recipe", [*map(DDPM, PREDICTIONS), *map(EDM, PREDICTIONS), Flow()], ids=str)
 def test_training_as_sampled_forgives_only_what_the_clamp_removes(gaussian, recipe):
-    process = Process(White(), gaussian, recipe=recipe, trains_as_sampled=True)
+    faint = replace(gaussian, power=gaussian.power.clamp(max=9))
+    process = Process(White(), faint, recipe.schedule(), recipe, trains_as_sampled=True)
     visited, trained = process.timesteps(8), process.training_timesteps()
     assert (trained.min(), trained.max()) == (visited.min(), visited.max())
-    t = torch.tensor([300])
+    t = process.schedule.nearest(torch.zeros(1))
 
     def loss(pixel, estimate, **changes):
         diffusion, clean = replace(process, **changes).on("cpu"), torch.full((1, 3, *SIZE), pixel)

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from diffusers import DDPMScheduler
+from diffusers import DDPMScheduler, EDMEulerScheduler, FlowMatchEulerDiscreteScheduler
 
 from freqdiff import InputError, PowerLaw, sample_unet
 from freqdiff.diffusion import batches, diffusers_compat
@@ -40,6 +40,20 @@ def test_very_many_samples_do_not_go_through_the_sampler_at_once(monkeypatch):
     monkeypatch.setattr(diffusers_compat, "PIXELS_IN_A_SAMPLER", 3 * 16)
     samples = sample(network := Network(), 7)
     assert (len(samples.unique(dim=0)), network.sizes) == (7, [3, 3, 3, 3, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "towards_zero"),
+    [
+        (FlowMatchEulerDiscreteScheduler(shift=2.0), lambda x, t: x / (t / 1000)),
+        (EDMEulerScheduler(), lambda x, t: -0.5 * x / (4 * t).exp()),
+    ],
+)
+def test_the_scheduler_says_how_to_read_the_network(scheduler, towards_zero):
+    """Each network is the exact one for data that is always 0."""
+    network = Network()
+    network.forward = lambda x, t: SimpleNamespace(sample=towards_zero(x, t.view(-1, 1, 1, 1)))
+    assert sample_unet(network, scheduler, PowerLaw(-1), IMAGES, 2, steps=2).abs().max() < 1e-4
 
 
 def test_noise_for_another_device_is_drawn_on_the_generators():

@@ -89,7 +89,7 @@ def test_configs_count_by_content(theirs, tmp_path):
         ({"unet": {"_class_name": "UNet2DConditionModel"}}, "only UNet2DModel"),
         ({"unet": CONFIG, "settings": {"network.layers": 3}}, "edit its config"),
         ({"unet": CONFIG | {"layers_per_block": 2}, "weights": "theirs"}, "do not load into this network"),
-        ({"scheduler": EDMEulerScheduler()}, "EDMEulerScheduler, which has no β schedule"),
+        ({"scheduler": EDMEulerScheduler()}, "use --recipe edm"),
         ({"scheduler": EDMEulerScheduler().config}, "unknown key of --scheduler"),
         ({"weights": "theirs", "recipe": "spectral"}, "drop --weights"),
     ],
