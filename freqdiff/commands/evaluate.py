@@ -13,7 +13,8 @@ from freqdiff.commands.job import Job
 from freqdiff.commands.plan import Plan, plan
 from freqdiff.commands.prepared import Prepared
 from freqdiff.commands.request import Request, flagged_changes
-from freqdiff.commands.sample import draw, saved_settings
+from freqdiff.commands.sample import draw
+from freqdiff.commands.saved import held_out, refuse_scoring_code, require_fit, saved_settings
 from freqdiff.data.bands import to_pixels, to_signal
 from freqdiff.data.dataset import Dataset, load_images
 from freqdiff.errors import InputError
@@ -21,8 +22,7 @@ from freqdiff.noise.operator import Size
 from freqdiff.settings.options import Location, Options
 from freqdiff.settings.presets import preset_settings
 from freqdiff.system import as_a_guest
-from freqdiff.terminal import console
-from freqdiff.training.model import MODEL_FILE, Model, read_about
+from freqdiff.training.model import MODEL_FILE, Model
 from freqdiff.training.objective import SPLIT
 
 
@@ -35,6 +35,7 @@ class Evaluation:
     spectrum_error: float
     real_images: dict[str, float]  # the same metrics for as many real training images
     measured: str
+    held_out: bool | None  # whether training never saw the real images; None if freqdiff cannot tell
 
     def as_json(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -52,13 +53,12 @@ class Evaluate(Job):
         if not self.target.exists():
             raise InputError(f"{self.target} does not exist: give a model's folder, or images.")
         self.is_model = (self.target / MODEL_FILE).is_file()
-        base = saved_settings(self.target, flagged_changes(options)) if self.is_model else None
-        if base and ("eval.decoder" if base.eval.pretrained else "eval.extractor") not in flagged_changes(
-            options
-        ):
-            _refuse_code_that_came_with(self.target, base.eval.own_function)
+        changes = flagged_changes(options)
+        if base := saved_settings(self.target, changes) if self.is_model else None:
+            refuse_scoring_code(self.target, base, changes)
         if base and (preset := options.get("preset")):
             own = base.eval.model_dump(include={"extractor", "decoder"}) if base.eval.own_function else {}
+            own["guidance"] = base.eval.guidance
             base = base.model_copy(update={"eval": preset_settings(preset).eval.model_copy(update=own)})
         self.request = Request.check(dataset, options | {"local": True}, {"run.parallel": 1}, base)
         self.split = SPLIT.get() or "test"  # Inside a search's trial, the test images must stay unseen.
@@ -76,6 +76,7 @@ class Evaluate(Job):
     def prepare(self) -> Prepared:
         dataset = (prepared := self.request.prepare(trains=False)).dataset
         self.scored = self._model_of(dataset) if self.is_model else load_images(self.target, like=dataset)
+        self.held_out = held_out(self.target, dataset) if self.is_model else None
         return prepared
 
     def run(self) -> Evaluation:
@@ -94,24 +95,14 @@ class Evaluate(Job):
             measured = prepared.protocol.describe_images(split, f"{len(images):,} images")
         scores = prepared.scorer(split).score(images.numpy())
         measured += prepared.protocol.floor_caveat(len(images))
-        return Evaluation(**scores, real_images=prepared.real_score(split, len(images)), measured=measured)
+        real = prepared.real_score(split, len(images))
+        return Evaluation(**scores, real_images=real, measured=measured, held_out=self.held_out)
 
     def _model(self) -> Model:
         return Model.load(self.target, self.request.settings, torch.device(self.request.placement.device))
 
     def _model_of(self, dataset: Dataset) -> Model:
-        model = self._model()
-        drawn, real = tuple(model.process.spectrum.mean.shape), dataset.test.shape[1:]
-        if drawn != real:
-            raise InputError(f"the model draws {drawn} images, but the data's are {real}: check data.size.")
-        if (model.units is None) != (dataset.units is None):
-            raise InputError(
-                "of the model and the data, one is of pictures and one of values: check data.kind."
-            )
-        if read_about(self.target)["protocol"]["data"]["fingerprint"] != dataset.fingerprint:
-            console.print(
-                "This is not the very set that the model trained on, so it may have seen test images."
-            )
+        require_fit(model := self._model(), dataset)
         return model
 
     def _signals(self, model: Model, dataset: Dataset) -> Iterator[Tensor]:
@@ -121,18 +112,6 @@ class Evaluate(Job):
             if model.units and dataset.units and model.units != dataset.units:
                 signal = torch.from_numpy(dataset.units.normalise(model.units.restore(signal.cpu().numpy())))
             yield signal
-
-
-def _refuse_code_that_came_with(model: Path, function: str | None) -> None:
-    """Refuse a scoring function that may have been shipped with the model, as it is untrusted code.
-
-    A function runs without being named again only if it is stored by an absolute path outside the model.
-    """
-    stored = read_about(model)["settings"].get("eval", {}).values()
-    if function and (function not in stored or Path(function).is_relative_to(model.resolve())):
-        raise InputError(
-            f"this model asks to be scored by {function}: if you trust that file, name it with --set."
-        )
 
 
 class Judge:

@@ -11,13 +11,17 @@ import torch
 
 from freqdiff.data.bands import BandSettings, BandTransform
 from freqdiff.data.spectrum import Spectrum
+from freqdiff.files import digest
 from freqdiff.metrics.extractors import EachChannel, Extractor, FeatureNetwork, ThroughFunction
 from freqdiff.metrics.scorer import Cached, Scorer, reference_statistics
 from freqdiff.runtime.placement import Placement
 from freqdiff.settings.sections import Settings
 from freqdiff.tracking.store import make_default_database
+from freqdiff.training.blueprint import PLAIN, Blueprint
 from freqdiff.training.checkpoints import Checkpoints
-from freqdiff.training.model import Weights, check_own_model, starting_weights
+from freqdiff.training.images import training_images, training_labels, training_spectrum
+from freqdiff.training.labels import Classes
+from freqdiff.training.model import Model, check_own_model, fingerprint_of, starting_weights
 from freqdiff.training.objective import Objective, ObjectiveTask, objective_name
 from freqdiff.training.postprocessing import EvalSpec, Postprocess
 from freqdiff.training.probe import PROBE_IMAGES, Probe
@@ -35,7 +39,8 @@ class Prepared:
         self.dataset, self.settings, self.weights = protocol.dataset, protocol.settings, weights
         self.pictures = self.dataset.units is None
         self._scorers: dict[tuple[str, BandSettings], Scorer] = {}
-        self.start: Weights | None = None
+        self._labels = training_labels(self.dataset, self.settings.train)
+        self.blueprint = PLAIN
         self._function: ThroughFunction | None = None
         files = {}
         if named := self.settings.eval.own_function:
@@ -43,10 +48,26 @@ class Prepared:
             self._function = function.tried_on(self.dataset.train)
             files["features"] = self._function.fingerprint
         if trains:
-            check_own_model(self.settings, self.dataset.train.shape[1], protocol.size)
+            self.blueprint = Blueprint.of(self.settings, self._classes())
+            check_own_model(self.settings, self.dataset.train.shape[1], protocol.size, self.blueprint)
+        if self.blueprint.code:
+            files["network"] = self.blueprint.code.fingerprint
+        if self._labels is not None:
+            files["labels"] = digest(self.dataset.classes, self._labels.tolist())[:12]
         if trains and self.settings.own.weights:
-            self.start, files["weights"] = starting_weights(self.settings)
+            start, files["weights"] = starting_weights(self.settings)
+            self.blueprint = replace(self.blueprint, weights=start)
         self.protocol = replace(protocol, files=files)
+
+    def start_from(self, model: Model, steps_trained: int) -> None:
+        """Make training start from the weights of a saved model."""
+        weights = {  # NumPy has no bfloat16, which a user's network may have among its frozen weights.
+            name: (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+            for name, value in model.network.state_dict().items()
+        }
+        self.blueprint = replace(self.blueprint, weights=weights, steps_trained=steps_trained)
+        files = {**self.protocol.files, "weights": fingerprint_of(weights)}
+        self.protocol = replace(self.protocol, files=files)
 
     def cached_work(self, split: str) -> Iterator[Cached]:
         """Yield the cache entries that scoring on a split needs. Fill each before asking for the next."""
@@ -96,11 +117,12 @@ class Prepared:
         images, settings = self._train_images, self.settings.model_copy(update={"run": placement.settings})
         return Probe(
             images[:PROBE_IMAGES].copy(),
+            None if self._labels is None else self._labels[:PROBE_IMAGES].copy(),
             images.nbytes,
             self.protocol.spectrum(),
             self._extractor,
             settings,
-            self.start,
+            self.blueprint,
             placement.device,
             placement.threads,
         )
@@ -119,19 +141,26 @@ class Prepared:
         evals = {"": self.main_eval(band), **extra}
         return Task(
             images=self._train_images,
-            spectrum=Spectrum.of(self.dataset, band),
+            labels=self._labels,
+            spectrum=training_spectrum(self.dataset, self.settings.train, band),
             evaluators={
                 name: Evaluator(step, self.scorer(split, bands)) for name, (step, bands) in evals.items()
             },
             shown=Postprocess(self.pictures, band.omitted, band.refill),
             settings=self.settings.model_copy(update={"band": band, "run": placement.settings}),
-            start=self.start,
+            blueprint=self.blueprint,
             sampler_steps=self.protocol.sampler_steps(split),
             evaluations=1 if split == "test" else self.settings.run.evaluations,
             device=self.protocol.device,
             threads=placement.threads,
             checkpoints=checkpoints,
         )
+
+    def _classes(self) -> Classes | None:
+        if self._labels is None:
+            return None
+        names = self.dataset.classes
+        return Classes(names, tuple(np.bincount(self._labels, minlength=len(names)).tolist()))
 
     def _reference(self, split: str, bands: BandSettings) -> tuple[Extractor, np.ndarray, str, bool]:
         key = f"{self.dataset.fingerprint}/{split}/{bands.corrupt}/{bands.omit}"
@@ -168,14 +197,16 @@ class Prepared:
 
     @cached_property
     def _train_images(self) -> np.ndarray:
-        """Return the images as one plain array, which Ray shares between workers without copying."""
-        return np.asarray(self.dataset.train)
+        return training_images(self.dataset, self.settings.train)
 
 
 def stand_in_probe(settings: Settings, shape: Sequence[int], placement: Placement) -> Probe:
     """Return a probe that needs no download: random images, and an untrained Inception."""
     from torchvision.models import Inception3
 
+    blueprint = Blueprint.stand_in(settings)
+    if blueprint.code:  # Its network has not been tried yet if the images' channels are only a guess.
+        check_own_model(settings, shape[0], (shape[1], shape[2]), blueprint)
     state = Inception3(aux_logits=False, init_weights=False).state_dict()
     weights = {name: value.numpy() for name, value in state.items() if not name.startswith(("Mixed_7", "fc"))}
     network = FeatureNetwork("inception", settings.eval.input_px or 299, weights, trained=False)
@@ -184,11 +215,12 @@ def stand_in_probe(settings: Settings, shape: Sequence[int], placement: Placemen
     images = (255 * signal).astype(np.uint8) if pictures else signal
     return Probe(
         images,
+        np.zeros(PROBE_IMAGES, np.int64) if blueprint.classes else None,
         0,
         Spectrum.measure(images),
         network if pictures else EachChannel(network),
         settings.model_copy(update={"run": placement.settings}),
-        None,
+        blueprint,
         placement.device,
         placement.threads,
     )

@@ -20,7 +20,7 @@ from torch.nn.functional import (
 
 
 def standard_unet(
-    channels: int, widths: Sequence[int], layers: int, attention: int, groups: int
+    channels: int, widths: Sequence[int], layers: int, attention: int, groups: int, classes: int = 0
 ) -> UNet2DModel:
     """Build the standard U-Net, with attention in its `attention` deepest levels, and then its middle."""
     kinds = ["Attn" if level >= len(widths) - attention else "" for level in range(len(widths))]
@@ -33,6 +33,7 @@ def standard_unet(
         up_block_types=tuple(f"{kind}UpBlock2D" for kind in reversed(kinds)),
         add_attention=attention > 0,
         norm_num_groups=groups,
+        num_class_embeds=classes + 1 if classes else None,  # The last embedding stands for no class.
     )
     # As in DDPM, the output layer and every residual branch start at zero.
     return zeroed(unet, "conv_out.", "conv2.")
@@ -57,11 +58,12 @@ class Denoiser(nn.Module):
                 # Its dropout is a child module with its own flag, so dropout stays on.
                 block.training = False
 
-    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor | None = None) -> Tensor:
         height, width = x.shape[-2:]
         x = pad(x, (0, -width % self.multiple, 0, -height % self.multiple))
         x = pixel_unshuffle(x, self.unshuffle).contiguous(memory_format=torch.channels_last)
-        return pixel_shuffle(self.unet(x, t, return_dict=False)[0], self.unshuffle)[..., :height, :width]
+        answer = self.unet(x, t, labels, return_dict=False)[0]
+        return pixel_shuffle(answer, self.unshuffle)[..., :height, :width]
 
 
 class FastResnet(ResnetBlock2D):

@@ -73,7 +73,7 @@ def preset_settings(preset: str) -> Settings:
 
 def from_preset(preset: str, changes: Mapping[str, Any]) -> Settings:
     settings = override(preset_settings(preset), changes)
-    if not settings.own.unet:
+    if not (settings.own.unet or settings.own.network):
         network = settings.network
         # This check is not in NetworkSettings, so that models already saved with such groups still load.
         if network.groups in network.widths:
@@ -82,9 +82,10 @@ def from_preset(preset: str, changes: Mapping[str, Any]) -> Settings:
                 f"the timestep: set network.groups={min(network.widths) // 4}."
             )
         return settings
-    if settings.network.model_copy(update={"unshuffle": 1}) not in [
-        preset_settings(p).network for p in PRESETS
-    ]:
+    untouched = [preset_settings(name).network for name in PRESETS]
+    if settings.own.network and settings.network not in untouched:
+        raise InputError("network.* settings describe our network, and --network replaces it: drop them.")
+    if settings.network.model_copy(update={"unshuffle": 1}) not in untouched:
         raise InputError("network.* settings describe our network, and --unet replaces it: edit its config.")
     # A preset's training is tuned for the small built-in network, and would ruin pretrained weights.
     rate = min(preset_settings(preset).train.lr, 1e-4 if settings.own.weights else 5e-4)

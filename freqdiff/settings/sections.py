@@ -14,7 +14,7 @@ from freqdiff.data.settings import DataSettings, Size
 from freqdiff.diffusion.recipes import RECIPES
 from freqdiff.metrics.weights import input_size
 from freqdiff.schema import Section
-from freqdiff.user_code import names_a_file
+from freqdiff.user_code import FUNCTION, names_a_file
 
 UNET_FILES = "unet/config.json", "config.json"
 SCHEDULER_FILES = "scheduler/scheduler_config.json", "scheduler_config.json"
@@ -70,6 +70,15 @@ class OwnSettings(Section):
             values["scheduler"] = _file_in(pipeline, SCHEDULER_FILES)
         return values
 
+    @field_validator("network", mode="before")
+    @classmethod
+    def _names_a_function(cls, given: Any) -> str | None:
+        if given is None:
+            return None
+        if not (_is_path(given) and FUNCTION.fullmatch(str(given))):
+            raise ValueError("name a file and the function in it that builds the network, as in my.py:fn.")
+        return str(Path(given).expanduser().resolve())
+
     @field_validator("unet", mode="before")
     @classmethod
     def _read_unet(cls, given: Any) -> str | None:
@@ -86,7 +95,11 @@ class OwnSettings(Section):
         return str(Path(given).expanduser().absolute()) if _is_path(given) else given
 
     @model_validator(mode="after")
-    def _weights_have_a_network(self) -> "OwnSettings":
+    def _there_is_one_network(self) -> "OwnSettings":
+        if self.network and (self.unet or self.weights):
+            raise ValueError(
+                "--network replaces the U-Net: drop --unet and --weights, and load weights in your function."
+            )
         if self.weights and not self.unet:
             raise ValueError(f"there is no config.json at {self.weights}: give the network's as --unet.")
         return self
@@ -366,6 +379,19 @@ class Settings(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _guidance_has_labels(self) -> Self:
+        guides, dropout = self.eval.guidance != 1, self.train.label_dropout
+        if not self.data.labels and (guides or dropout != TrainSettings().label_dropout):
+            key = "eval.guidance" if guides else "train.label_dropout"
+            raise ValueError(f"{key} needs a model with labels, which trains with data.labels=true.")
+        if guides and not dropout:
+            raise ValueError(
+                "eval.guidance needs a model that also learns without labels, which train.label_dropout=0 "
+                "rules out."
+            )
+        return self
+
     @property
     def stock_network(self) -> bool:
         return RECIPES[self.recipe].stock
@@ -385,7 +411,9 @@ class Settings(Section):
             "extractor": Path(self.eval.extractor).name,
             "decoder": self.eval.decoder and Path(self.eval.decoder).name,
         }
-        if self.own.unet:
+        if self.own.network:
+            values["network"] = {"function": Path(self.own.network).name}
+        elif self.own.unet:
             values["network"] = {"unshuffle": self.network.unshuffle}
         elif size:
             values["network"] = self.network.at(size)
@@ -393,5 +421,7 @@ class Settings(Section):
 
     def describe_training(self) -> str:
         own = " and ".join(self.own.model_dump(exclude_none=True))
-        parts = f"recipe {self.recipe}", own and f"your own {own}", self.band.describe()
+        parts = [f"recipe {self.recipe}", own and f"your own {own}", self.band.describe()]
+        switches = {"labels": self.data.labels, "flips": self.train.flip, "all splits": self.train.all_images}
+        parts += [f"with {name}" for name, is_on in switches.items() if is_on]
         return ", ".join([f"{self.train.steps:,} steps of {self.train.batch} images", *filter(None, parts)])

@@ -11,7 +11,7 @@ from pathlib import Path
 from textwrap import shorten
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from freqdiff.training.graph import WARM_UP_STEPS
 from freqdiff.training.precision import half_precision
@@ -182,10 +182,11 @@ def _finite(tensors: list[Tensor]) -> bool:
 def _sampling_error(trainer: Trainer) -> float:
     """Compare the compiled network with the eager one, on the inputs that the sampler gives it."""
     model, compiled, eager = trainer.ema, [], []
+    labels = model.labels(4, 0)
 
     def predict(x: Tensor, t: Tensor) -> Tensor:
-        compiled.append(model.predictor(model.batch_size)(x, t).float().cpu())
-        eager.append((answer := model.predictor(1)(x, t)).float().cpu())
+        compiled.append(model.predictor(model.batch_size, labels)(x, t).float().cpu())
+        eager.append((answer := model.predictor(1, labels)(x, t)).float().cpu())
         return answer
 
     white = torch.randn(4, *model.process.spectrum.mean.shape, generator=torch.Generator().manual_seed(0))
@@ -202,9 +203,8 @@ def _largest_error(found: list[Tensor], expected: list[Tensor]) -> float:
 
 
 def _without_dropout(trainer: Trainer) -> Trainer:
-    for module in trainer.network.modules():
-        if isinstance(module, nn.Dropout) and module.p:
-            module.eval()
+    if trainer.has_dropout:
+        trainer.network.eval()
     return trainer
 
 

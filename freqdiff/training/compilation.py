@@ -26,14 +26,15 @@ class NetworkCall(nn.Module):
         super().__init__()
         self.network, self.compiled_batch = network, compiled_batch
 
-    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *conditions: Tensor) -> Tensor:
+        """`conditions` are the images' times, and then their labels if the network takes any."""
         with mixed_precision(x.device):
             if self.compiled_batch is None:
-                return self.network(x, t)
+                return self.network(x, *conditions)
             call = _compiled_call(BACKENDS[x.device.type])
             # DDP optimisation would split the compiled graph at every gradient bucket.
             with torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS, optimize_ddp=False):
-                answer = call(self.network, _padded(x, self.compiled_batch), _padded(t, self.compiled_batch))
+                answer = call(self.network, *(_padded(v, self.compiled_batch) for v in (x, *conditions)))
             return answer[: len(x)]
 
 
@@ -44,8 +45,8 @@ def _padded(batch: Tensor, length: int) -> Tensor:
     return padded
 
 
-def _call(network: nn.Module, x: Tensor, t: Tensor) -> Tensor:
-    return network(x, t)
+def _call(network: nn.Module, *inputs: Tensor) -> Tensor:
+    return network(*inputs)
 
 
 @cache

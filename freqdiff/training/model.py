@@ -3,12 +3,11 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
@@ -22,6 +21,7 @@ from freqdiff.diffusion.process import Clip, Process
 from freqdiff.diffusion.recipes import RECIPES, Predictor
 from freqdiff.errors import Diverged, InputError
 from freqdiff.files import folder_atomically, read_json, stamp, unstamped, write_json
+from freqdiff.noise.families import White
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.noise.schedule import Schedule
 from freqdiff.noise.serialization import OPERATOR_FILE, read_operator, write_operator
@@ -31,18 +31,21 @@ from freqdiff.settings.sections import (
     with_attention_as_trained,
     with_scheduler_as_ddpm,
 )
+from freqdiff.training.blueprint import PLAIN, Blueprint, Weights
 from freqdiff.training.compilation import NetworkCall
+from freqdiff.training.labels import Classes, guided
+from freqdiff.training.own_network import own_network, try_out
 from freqdiff.training.postprocessing import Postprocess
 from freqdiff.training.records import Report, derive_seed
+from freqdiff.user_code import UserFunction
 
-FORMAT = "model", 4
+FORMAT = "model", 5
 MODEL_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 SPECTRUM_FILE = "spectrum.safetensors"
+NETWORK_FILE = "network.py"  # a copy of the file that `own.network` named
 
 # diffusers is imported inside functions: it is slow to load, and a driver needs it only for users' configs.
-
-Weights = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Model:
     process: Process
     settings: Settings
     units: Units | None = None  # set only for a saved model whose data is not pictures
+    classes: Classes | None = None
     # Only a trial's model is compiled. One use of a saved model would not repay the compilation.
     compiled: bool = False
 
@@ -62,18 +66,34 @@ class Model:
     def batch_size(self) -> int:
         return images_a_batch(self.process.spectrum.mean.shape[1:], self.device.type)
 
-    def predictor(self, count: int) -> Predictor:
+    def labels(self, count: int, seed: int, label: str | int | None = None) -> Tensor | None:
+        """Return the labels of `count` samples: the class named `label`, or else the classes' proportions."""
+        if not self.classes:
+            if label is not None:
+                raise InputError("this model has no labels: train one with data.labels=true.")
+            return None
+        if label is None:
+            return self.classes.draw(count, seed).to(self.device)
+        return torch.full((count,), self.classes.label_of(label), device=self.device)
+
+    def predictor(self, count: int, labels: Tensor | None = None) -> Predictor:
         """Return the network's call for drawing `count` samples. Less than a full batch is never compiled."""
         part = math.ceil(min(count, self.batch_size) / self.settings.run.micro_batches)
         compiled = self.compiled and count >= self.batch_size
-        return in_parts(NetworkCall(self.network, part if compiled else None), part)
+        call = in_parts(NetworkCall(self.network, part if compiled else None), part)
+        if labels is None or not self.classes:
+            return call
+        return guided(call, labels, self.classes.null, self.settings.eval.guidance)
 
-    def batches(self, count: int, seed: int, steps: int, share: slice = slice(None)) -> Iterator[Tensor]:
+    def batches(
+        self, count: int, seed: int, steps: int, share: slice = slice(None), label: str | int | None = None
+    ) -> Iterator[Tensor]:
         """Yield `count` samples in batches, on the network's device. `share` picks one worker's batches."""
         device, size, shape = self.device, self.batch_size, self.process.spectrum.mean.shape
         diffusion, timesteps = self.process.on(device), self.process.timesteps(steps)
-        predict = self.predictor(count)
+        labels = self.labels(count, seed, label)
         for start in range(0, count, size)[share]:
+            predict = self.predictor(count, None if labels is None else labels[start : start + size])
             generator = torch.Generator(device).manual_seed(derive_seed(seed, "samples", start))
             white = torch.randn(min(size, count - start), *shape, generator=generator, device=device)
             signal = diffusion.reverse(predict, white, timesteps, self.settings.eval.sampler, generator)
@@ -88,19 +108,25 @@ class Model:
         return torch.from_numpy(self.units.restore(images.numpy())) if self.units else images
 
     def weights(self) -> bytes:
-        return save({name: value.contiguous() for name, value in self.network.state_dict().items()})
+        return as_safetensors(self.network.state_dict())
 
     @classmethod
     def load(cls, folder: Path, settings: Settings, device: torch.device) -> Self:
-        """Load a saved model. `settings` must be those it was saved with, though the sampler may differ."""
+        """Load a saved model under its `saved_settings`, whose sampler may be changed.
+
+        This runs the file that `own.network` names, so that setting must never come from the model itself.
+        """
+        about = read_about(folder)
+        blueprint = Blueprint.of(settings, Classes.from_json(about.get("classes")))
         try:
             spectrum = Spectrum(**load_file(folder / SPECTRUM_FILE))
-            network = new_network(settings, spectrum.mean.shape, device)
+            network = new_network(settings, spectrum.mean.shape, device, blueprint=blueprint)
             network.load_state_dict(load_file(folder / WEIGHTS_FILE))
         except (OSError, SafetensorError, RuntimeError, TypeError) as error:
             cause = str(error).splitlines()[0]
-            raise InputError(f"the model in {folder} is damaged or incomplete: {cause}") from None
-        return cls.of(network, read_operator(folder / OPERATOR_FILE), spectrum, settings, read_about(folder))
+            other = f", or is not the network of {blueprint.code}" if blueprint.code else ""
+            raise InputError(f"the model in {folder} is damaged or incomplete{other}: {cause}") from None
+        return cls.of(network, read_operator(folder / OPERATOR_FILE), spectrum, settings, about)
 
     @classmethod
     def of(
@@ -112,11 +138,23 @@ class Model:
         about: dict[str, Any],
     ) -> Self:
         units = Units.from_json(about["units"]) if about.get("units") else None
-        return cls(network.eval(), new_process(settings, operator, spectrum, units is None), settings, units)
+        process = new_process(settings, operator, spectrum, units is None)
+        return cls(network.eval(), process, settings, units, Classes.from_json(about.get("classes")))
+
+
+def as_safetensors(tensors: Mapping[str, Tensor]) -> bytes:
+    """Serialise copies, because safetensors refuses tensors that share memory, as tied weights do."""
+    layout = torch.contiguous_format
+    return save({name: value.to("cpu", copy=True, memory_format=layout) for name, value in tensors.items()})
 
 
 def save_model(
-    folder: Path, ending: Report, operator: Operator, spectrum: Spectrum, about: dict[str, Any]
+    folder: Path,
+    ending: Report,
+    operator: Operator,
+    spectrum: Spectrum,
+    about: dict[str, Any],
+    code: UserFunction | None = None,
 ) -> None:
     """Write the model's folder atomically. If `folder` already exists, it must be empty."""
     with folder_atomically(folder) as draft:
@@ -126,6 +164,7 @@ def save_model(
             WEIGHTS_FILE: ending.weights,
             SPECTRUM_FILE: save(vars(spectrum)),
             "samples.png": ending.samples_png,
+            **({NETWORK_FILE: code.code} if code else {}),
         }
         for name, content in files.items():
             assert content is not None
@@ -173,9 +212,22 @@ def new_network(
     shape: Sequence[int],
     device: torch.device,
     seed: int = 0,
-    start: Weights | None = None,
+    blueprint: Blueprint = PLAIN,
 ) -> nn.Module:
     """Build the network for images of `shape`, which is (C, H, W)."""
+    network: nn.Module
+    seed = derive_seed(seed, "weights")
+    if blueprint.code:
+        network = own_network(blueprint.code, shape, blueprint.class_count, seed).to(device)
+    else:
+        network = _new_unet(settings, shape, blueprint.class_count, seed)
+        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if blueprint.weights:
+        network.load_state_dict({name: torch.tensor(value) for name, value in blueprint.weights.items()})
+    return network
+
+
+def _new_unet(settings: Settings, shape: Sequence[int], classes: int, seed: int) -> nn.Module:
     from freqdiff.diffusion.diffusers_compat import build_unet
     from freqdiff.diffusion.unet import Denoiser, standard_unet, with_fast_blocks, zeroed
 
@@ -183,21 +235,27 @@ def new_network(
     options, config = settings.network.at((height, width)), settings.own.unet_config
     unshuffle = options.pop("unshuffle")
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, "weights"))
+        torch.default_generator.manual_seed(seed)
         if config is None:
-            unet = standard_unet(channels * unshuffle**2, **options)
+            unet = standard_unet(channels * unshuffle**2, **options, classes=classes)
         else:
             unet = build_unet(config) if settings.stock_network else zeroed(build_unet(config), "conv_out.")
-    if start:
-        unet.load_state_dict({name: torch.tensor(value) for name, value in start.items()})
-    return Denoiser(with_fast_blocks(unet), unshuffle).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Denoiser(with_fast_blocks(unet), unshuffle)
 
 
-def check_own_model(settings: Settings, channels: int | None, size: Size) -> None:
-    """Reject a U-Net or scheduler that would fail in every trial. `channels` is None if not yet known."""
+def check_own_model(
+    settings: Settings, channels: int | None, size: Size, blueprint: Blueprint | None = None
+) -> None:
+    """Reject a network or scheduler that would fail in every trial.
+
+    Before the images are downloaded there is no `blueprint`, and `channels` may be unknown too.
+    """
     read_scheduler(settings)
+    if settings.own.network:
+        _check_own_network(settings, channels, size, blueprint or Blueprint.stand_in(settings))
     if (config := settings.own.unet_config) is None:
         return
+    _check_class_embedding(config, settings, blueprint.classes if blueprint else None)
     network: Any = new_network(settings, (channels or 1, *size), torch.device("cpu"))
     built, unshuffled = network.unet.config, settings.network.unshuffle**2
     shape = channels or built.in_channels // unshuffled, *size
@@ -211,13 +269,48 @@ def check_own_model(settings: Settings, channels: int | None, size: Size) -> Non
         raise InputError(
             f"the {settings.recipe} recipe needs continuous time, which a learned embedding cannot take."
         )
+    zeros = torch.zeros(2, dtype=torch.long)
     try:
         with torch.no_grad():
-            network(torch.zeros(2, *shape), torch.zeros(2, dtype=torch.long))
+            network(torch.zeros(2, *shape), zeros, zeros if settings.data.labels else None)
     except RuntimeError as error:
         raise InputError(
             f"--unet builds, but cannot run on {shape} images: {str(error).splitlines()[0]}"
         ) from None
+
+
+def _check_own_network(settings: Settings, channels: int | None, size: Size, blueprint: Blueprint) -> None:
+    assert blueprint.code
+    blueprint.code.function  # noqa: B018 (reading the property runs the user's file)
+    if channels is None:
+        return  # The network may suit only the real images, whose shape is not known yet.
+    network = new_network(settings, (channels, *size), torch.device("cpu"), blueprint=blueprint)
+    images = torch.rand(4, channels, *size, generator=torch.Generator().manual_seed(0))
+    process = new_process(settings, White(), Spectrum.measure(images))
+    last_label = _labels_needed(settings, blueprint.classes) - 1 if blueprint.classes else None
+    try_out(network, blueprint.code, process, last_label)
+
+
+def _check_class_embedding(config: Mapping[str, Any], settings: Settings, classes: Classes | None) -> None:
+    kind, rows = config.get("class_embed_type"), config.get("num_class_embeds")
+    if kind not in (None, "timestep"):
+        raise InputError(f"--unet has class_embed_type {kind}, which takes no labels: set num_class_embeds.")
+    if (kind or rows) and not settings.data.labels:
+        raise InputError("--unet is class-conditional: set data.labels=true.")
+    if settings.data.labels and not (kind or rows):
+        raise InputError("--unet takes no labels: set its num_class_embeds to one more than the classes.")
+    if classes and rows and not kind and rows < (needed := _labels_needed(settings, classes)):
+        count = len(classes.names)
+        without = ", or set train.label_dropout=0 and go without guidance" if rows == count else ""
+        null = " and the label for no class" if needed > count else ""
+        raise InputError(
+            f"--unet has num_class_embeds={rows}, too few for {count} classes{null}: "
+            f"raise it to {needed}{without}."
+        )
+
+
+def _labels_needed(settings: Settings, classes: Classes) -> int:
+    return classes.null + 1 if settings.train.label_dropout else classes.null
 
 
 def starting_weights(settings: Settings) -> tuple[Weights, str]:
@@ -230,10 +323,14 @@ def starting_weights(settings: Settings) -> tuple[Weights, str]:
             f"--weights {path} were trained under the {recipe} recipe, and predict neither ε nor v."
         )
     weights = read_weights(path, settings.own.unet_config or {})
+    return {f"unet.{name}": value for name, value in weights.items()}, fingerprint_of(weights)
+
+
+def fingerprint_of(weights: Weights) -> str:
     total = hashlib.sha256()
     for value in weights.values():
         total.update(value.tobytes())
-    return weights, total.hexdigest()[:12]
+    return total.hexdigest()[:12]
 
 
 def _recipe_of(weights: Path) -> str | None:

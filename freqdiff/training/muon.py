@@ -4,9 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 MOMENTUM = 0.8
+LINEAR_MAPS = nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention
+
+
+def matrices_of(network: nn.Module) -> set[Tensor]:
+    """Return the weights that Muon suits. The rows of an embedding are unrelated, so it is not one."""
+
+    def weights_of(kinds: type | tuple[type, ...]) -> set[Tensor]:
+        layers = (layer for layer in network.modules() if isinstance(layer, kinds))
+        return {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim > 1}
+
+    return weights_of(LINEAR_MAPS) - weights_of(nn.Embedding)
 
 
 class Muon(torch.optim.Optimizer):
@@ -26,7 +37,9 @@ class Muon(torch.optim.Optimizer):
         directions = []
         for group in self.param_groups:
             weights = group["params"]
-            gradient = torch.stack([weight.grad for weight in weights]).flatten(2)
+            # A weight that the network did not use has no gradient.
+            gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+            gradient = torch.stack(gradients).flatten(2)
             state = self.state[weights[0]]
             if not state:
                 state["momentum"] = torch.zeros_like(gradient)

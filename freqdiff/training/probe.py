@@ -18,9 +18,10 @@ from freqdiff.metrics.extractors import Extractor
 from freqdiff.noise.families import White
 from freqdiff.settings.presets import override
 from freqdiff.settings.sections import Settings
+from freqdiff.training.blueprint import Blueprint
 from freqdiff.training.card import CompilerFailed, compile_problem
 from freqdiff.training.graph import WARM_UP_STEPS
-from freqdiff.training.model import Weights, new_process
+from freqdiff.training.model import new_process
 from freqdiff.training.trainer import DistributedContext, Trainer
 
 PROBE_IMAGES = 256
@@ -39,7 +40,7 @@ class Pace:
 
     set_up: float  # for building the network and optimiser
     step: float
-    sampler_step: float  # for one image
+    sampler_step: float  # for one image, with both of the network's calls under guidance
     features: float  # for one image
     trials_that_fit: int | None = None  # on one card
 
@@ -59,11 +60,12 @@ class Pace:
 @dataclass(frozen=True)
 class Probe:
     images: np.ndarray  # the first few of the set
+    labels: np.ndarray | None
     set_bytes: int  # the size of the whole set, which a trial keeps on its card
     spectrum: Spectrum
     extractor: Extractor
     settings: Settings
-    start: Weights | None
+    blueprint: Blueprint
     device: str
     threads: int
 
@@ -159,7 +161,8 @@ class Probe:
     def _trainer(self, changes: dict[str, int]) -> Trainer:
         settings = override(self.settings, changes)
         process = new_process(settings, White(), self.spectrum, self.images.dtype == np.uint8)
-        return Trainer(self.images, process, settings, 0, torch.device(self.device), self.start)
+        device = torch.device(self.device)
+        return Trainer(self.images, process, settings, 0, device, self.blueprint, self.labels)
 
     @property
     def _distributed(self) -> DistributedContext:

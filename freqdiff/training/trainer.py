@@ -17,11 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from freqdiff.data.bands import BandTransform
 from freqdiff.diffusion.process import Process
+from freqdiff.diffusion.recipes import Predictor
 from freqdiff.settings.sections import Settings, TrainSettings
+from freqdiff.training.blueprint import PLAIN, Blueprint
 from freqdiff.training.compilation import BACKENDS, NetworkCall
 from freqdiff.training.graph import StepGraph
-from freqdiff.training.model import Model, Weights, new_network
-from freqdiff.training.muon import Muon
+from freqdiff.training.model import Model, new_network
+from freqdiff.training.muon import Muon, matrices_of
 from freqdiff.training.precision import LossScaler
 from freqdiff.training.records import derive_seed
 
@@ -41,12 +43,14 @@ class Trainer:
         settings: Settings,
         seed: int,
         device: torch.device,
-        start: Weights | None = None,
+        blueprint: Blueprint = PLAIN,
+        labels: np.ndarray | None = None,
     ) -> None:
-        self.steps_done = 0
+        self.steps_done, self.blueprint = 0, blueprint
         self.distributed = DistributedContext.of(settings.run.workers)
         self.settings, self.seed, self.device = settings.train, seed, device
         self.images = _resident(images, device)
+        self.labels = None if labels is None else _resident(labels, device)
         self.transform = BandTransform.of(settings.band, images.shape[2:], device)
         self.diffusion = process.on(device)
         self.timesteps = process.training_timesteps().to(device)
@@ -55,12 +59,17 @@ class Trainer:
 
         self.micro_batches = settings.run.micro_batches
         self.compiled = settings.run.compile and device.type in BACKENDS
-        self.network = new_network(settings, images.shape[1:], device, seed, start)
-        self.has_dropout = any(isinstance(m, nn.Dropout) and m.p for m in self.network.modules())
+        self.network = new_network(settings, images.shape[1:], device, seed, blueprint)
+        # A user's network may draw random numbers anywhere, and may leave parameters unused.
+        own = blueprint.code is not None
+        self.has_dropout = own or any(isinstance(m, nn.Dropout) and m.p for m in self.network.modules())
         average = copy.deepcopy(self.network).requires_grad_(False).eval()
-        self.ema = Model(average, process, settings, compiled=self.compiled)
-        self.weights = list(self.network.parameters())
-        self.ema_weights = list(self.ema.network.parameters())
+        self.ema = Model(average, process, settings, classes=blueprint.classes, compiled=self.compiled)
+        trained = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+        self.weights = list(trained.values())
+        self.ema_weights = [weight for name, weight in average.named_parameters() if name in trained]
+        saved = self.network.state_dict()
+        self.buffer_names = [name for name, _ in self.network.named_buffers() if name in saved]
         self.scaler = LossScaler(device) if LossScaler.needed_on(device) else None
 
         largest_part = math.ceil(self.settings.batch / self.distributed.world_size / self.micro_batches)
@@ -68,34 +77,40 @@ class Trainer:
         if self.compiled:
             torch.backends.cudnn.benchmark = True
         if self.distributed.world_size > 1:
-            self.wrapped = DistributedDataParallel(self.wrapped)
+            self.wrapped = DistributedDataParallel(self.wrapped, find_unused_parameters=own)
         # Several workers go without a graph: if one failed to capture DDP's exchanges, the rest would hang.
         graphed = self.compiled and device.type == "cuda" and self.distributed.world_size == 1
         self.graph = StepGraph() if graphed else None
-        self.optimizers = _optimizers(self.weights, self.settings, capturable=graphed)
+        self.optimizers = _optimizers(self.weights, matrices_of(self.network), self.settings, graphed)
 
     def step(self) -> Tensor:
         """Train on one batch and return its loss. The clipped gradients stay on the weights."""
-        if (
-            self.has_dropout
-        ):  # Dropout takes no generator, so the global one is seeded. A replay reads it too.
+        if self.has_dropout:
+            # Dropout takes no generator, so the global one is seeded. A replay reads it too.
             torch.manual_seed(derive_seed(self.seed, "dropout", self.steps_done, self.distributed.rank))
         # The EMA decay starts low, or a short run's EMA would mostly hold the random initial weights.
-        decay = min(self.settings.ema, (1 + self.steps_done) / (10 + self.steps_done))
+        age = self.blueprint.steps_trained + self.steps_done
+        decay = min(self.settings.ema, (1 + age) / (10 + age))
         batch, rates = self._draw_batch(), (lr_multiplier(self.steps_done, self.settings), 1 - decay)
         if self.graph:
             # A graph would keep a Python number at its value during the capture.
             on_device = (torch.full((), float(rate), device=self.device) for rate in rates)
-            loss = self.graph(self._update, *batch, *on_device)
+            loss = self.graph(self._update, *on_device, *batch)
         else:
-            loss = self._update(*batch, *rates)
+            loss = self._update(*rates, *batch)
         self.steps_done += 1
         return loss
 
-    def _update(self, clean: Tensor, white: Tensor, t: Tensor, lr_factor: Rate, ema_rate: Rate) -> Tensor:
+    def share_buffers(self) -> None:
+        """Give each worker's EMA the main worker's buffers, so that all sample the model that is saved."""
+        if self.distributed.world_size > 1:
+            for name in self.buffer_names:
+                dist.broadcast(self.ema.network.get_buffer(name), 0)
+
+    def _update(self, lr_factor: Rate, ema_rate: Rate, *batch: Tensor) -> Tensor:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-        loss = self._accumulate_gradients(clean, white, t)
+        loss = self._accumulate_gradients(*batch)
         if self.scaler:
             self.scaler.unscale(self.weights)
         norm = nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
@@ -110,6 +125,8 @@ class Trainer:
                 group["lr"] = lr
             optimizer.step()
         _move_towards(self.ema_weights, self.weights, ema_rate)
+        for name in self.buffer_names:  # Buffers are counts, constants or running averages already.
+            self.ema.network.get_buffer(name).copy_(self.network.get_buffer(name).detach())
         return loss
 
     def _accumulate_gradients(self, *batch: Tensor) -> Tensor:
@@ -117,16 +134,20 @@ class Trainer:
         size = len(batch[0])
         parts = list(zip(*(v.tensor_split(min(self.micro_batches, size)) for v in batch), strict=True))
         total = torch.zeros((), device=self.device)
-        for clean, white, t in parts:
+        for clean, white, t, *labels in parts:
             # Workers exchange gradients only once, with the last part.
-            defers = isinstance(self.wrapped, DistributedDataParallel) and t is not parts[-1][-1]
+            defers = isinstance(self.wrapped, DistributedDataParallel) and clean is not parts[-1][0]
             with self.wrapped.no_sync() if defers else nullcontext():  # type: ignore[operator]
-                loss = self.diffusion.loss(self.wrapped, clean, white, t) * (len(t) / size)
+                loss = self.diffusion.loss(self._predictor(*labels), clean, white, t) * (len(t) / size)
                 (loss * self.scaler.scale if self.scaler else loss).backward()
             total += loss.detach()
         return total
 
-    def _draw_batch(self) -> tuple[Tensor, Tensor, Tensor]:
+    def _predictor(self, *labels: Tensor) -> Predictor:
+        return lambda x, t: self.wrapped(x, t, *labels)
+
+    def _draw_batch(self) -> list[Tensor]:
+        """Return this worker's clean images, white noise and timesteps, and its labels if there are any."""
         chosen = self._choose_images()
         generator = self.generator.manual_seed(derive_seed(self.seed, "step", self.steps_done))
         batch, choices, device = self.settings.batch, len(self.timesteps), self.device
@@ -135,8 +156,19 @@ class Trainer:
         offsets = torch.randint(choices, (batch,), generator=generator, device=device)
         t = self.timesteps[(torch.arange(batch, device=device) * choices + offsets) // batch]
         # Every worker draws the whole batch and keeps its share, so draws do not depend on the worker count.
-        chosen, white, t = (values[self.distributed.share] for values in (chosen, white, t))
-        return self.transform(self.images[chosen], chosen), white, t
+        share = self.distributed.share
+        chosen, white, t = chosen[share], white[share], t[share]
+
+        def coins(chance: float) -> Tensor:
+            return torch.rand(batch, generator=generator, device=device)[share] < chance
+
+        clean = self.transform(self.images[chosen], chosen)
+        if self.settings.flip:
+            clean = torch.where(coins(0.5)[:, None, None, None], clean.flip(-1), clean)
+        if self.labels is None or self.blueprint.classes is None:
+            return [clean, white, t]
+        dropped = coins(self.settings.label_dropout)
+        return [clean, white, t, self.labels[chosen].masked_fill(dropped, self.blueprint.classes.null)]
 
     def _choose_images(self) -> Tensor:
         """Return the batch's indices from shuffled epochs, so a short run sees all images about equally."""
@@ -200,15 +232,16 @@ def _move_towards(averages: list[Any], weights: list[Any], rate: Rate) -> None:
 
 
 def _optimizers(
-    weights: list[nn.Parameter], settings: TrainSettings, capturable: bool
+    weights: list[nn.Parameter], matrices: set[Tensor], settings: TrainSettings, capturable: bool
 ) -> list[torch.optim.Optimizer]:
     if capturable:  # Adam would warn of the steps that come before the capture.
         warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
     adam = partial(torch.optim.Adam, lr=settings.lr, betas=(0.9, 0.99), fused=True, capturable=capturable)
     if settings.optimizer == "adam":
         return [adam(weights)]
-    matrices = Muon([w for w in weights if w.ndim > 1], MUON_RATE_OVER_ADAMS * settings.lr)
-    return [adam([w for w in weights if w.ndim == 1]), matrices]
+    rest, muons = [w for w in weights if w not in matrices], [w for w in weights if w in matrices]
+    optimizers: list[torch.optim.Optimizer] = [adam(rest)] if rest else []
+    return optimizers + ([Muon(muons, MUON_RATE_OVER_ADAMS * settings.lr)] if muons else [])
 
 
 def _resident(images: np.ndarray, device: torch.device) -> Tensor:

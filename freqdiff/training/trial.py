@@ -12,7 +12,7 @@ from itertools import zip_longest
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load, save
+from safetensors.torch import load
 from torch import Tensor
 
 from freqdiff.data.spectrum import Spectrum
@@ -20,8 +20,9 @@ from freqdiff.errors import Diverged
 from freqdiff.files import stamp
 from freqdiff.metrics.scorer import Scorer
 from freqdiff.settings.sections import Settings
+from freqdiff.training.blueprint import Blueprint
 from freqdiff.training.checkpoints import Checkpoints
-from freqdiff.training.model import Weights, new_process
+from freqdiff.training.model import as_safetensors, new_process
 from freqdiff.training.postprocessing import GRID_IMAGES, Postprocess, grid_png
 from freqdiff.training.records import Report, Run
 from freqdiff.training.trainer import Trainer
@@ -49,11 +50,12 @@ class Task:
     """What the runs of one phase share."""
 
     images: np.ndarray
+    labels: np.ndarray | None
     spectrum: Spectrum
     evaluators: Mapping[str, Evaluator]  # by the prefix of their curves' names, "" for the main one
     shown: Postprocess
     settings: Settings
-    start: Weights | None
+    blueprint: Blueprint
     sampler_steps: int
     evaluations: int
     device: str
@@ -84,8 +86,9 @@ class Trial:
         self.task = task
         self.run = replace(run, state="running", step=0, seconds=0.0, curves={}, error="")
         self.process = new_process(task.settings, run.operator, task.spectrum, task.shown.pictures)
+        device = torch.device(task.device)
         self.trainer = Trainer(
-            task.images, self.process, task.settings, run.seed, torch.device(task.device), task.start
+            task.images, self.process, task.settings, run.seed, device, task.blueprint, task.labels
         )
         self.distributed = self.trainer.distributed
         self.clock = self.saved_at = time.monotonic()
@@ -134,6 +137,7 @@ class Trial:
             self._save()
 
     def _score(self) -> bytes:
+        self.trainer.share_buffers()
         shares = self.distributed.gather(self._sample_own_share())
         if None in shares:
             raise Diverged("the samples are not finite")
@@ -179,7 +183,8 @@ class Trial:
     def _save(self) -> None:
         progress = stamp(*CHECKPOINT_FORMAT, {"curves": self.run.curves, "seconds": self.run.seconds})
         as_tensor = torch.frombuffer(bytearray(json.dumps(progress).encode()), dtype=torch.uint8)
-        self.task.checkpoints.write(self.run.name, save(self.trainer.state() | {"progress": as_tensor}))
+        state = as_safetensors(self.trainer.state() | {"progress": as_tensor})
+        self.task.checkpoints.write(self.run.name, state)
         self.saved_at = self.clock
 
     def _restore(self, saved: bytes) -> None:
