@@ -40,8 +40,6 @@ PIXELS_IN_A_SAMPLER = 10_000 * 32 * 32  # A sampler needs far less memory for an
 def build_unet(config: Mapping[str, Any]) -> UNet2DModel:
     if (kind := config.get("_class_name", "UNet2DModel")) != "UNet2DModel":
         raise InputError(f"--unet is a {kind}, but only UNet2DModel trains here: use your own objective.")
-    if config.get("num_class_embeds") or config.get("class_embed_type"):
-        raise InputError("--unet is class-conditional, and freqdiff has no labels: use your own objective.")
     if config.get("time_embedding_type") == "fourier":
         raise InputError("--unet has a fourier time embedding, which is infinite at timestep 0.")
     return _build(UNet2DModel, config, "--unet")
