@@ -11,6 +11,7 @@ from freqdiff.data.spectrum import Spectrum
 from freqdiff.files import digest
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.settings.sections import Settings
+from freqdiff.training.images import training_spectrum
 from freqdiff.training.objective import SCORE
 
 # Raise this when a release trains, samples or seeds differently under the same settings, so that old and
@@ -61,7 +62,7 @@ class Protocol:
         return self.settings.describe_training()
 
     def spectrum(self) -> Spectrum:
-        return Spectrum.of(self.dataset, self.settings.band)
+        return training_spectrum(self.dataset, self.settings.train, self.settings.band)
 
     def fitted(self, operator: Operator) -> Operator:
         """Return `operator` fitted to these images, or raise if no model could train with it."""
@@ -78,6 +79,7 @@ class Protocol:
         """Describe how scores on `split` are measured. Only scores measured alike are ranked together."""
         scoring = self.settings.eval
         drawn = f"{scoring.samples:,} samples ({scoring.sampler}, {self.sampler_steps(split)} steps)"
+        drawn += f" at guidance {scoring.guidance:g}" if scoring.guidance != 1 else ""
         return self.describe_images(split, drawn)
 
     def describe_images(self, split: str, images: str) -> str:
@@ -86,6 +88,8 @@ class Protocol:
         caveat = ", which are not corrupted" if band.corrupt else ""
         if omitted := band.on_references.omit:
             caveat = f", both sides without the band {omitted}, since there are no clean images"
+        if self.settings.train.all_images:
+            caveat += ", which are not held out, since the model trained on all the images"
         features = scoring.describe_features(pictures=self.dataset.units is None)
         return f"{features}, {images} against {references:,} {split} images{caveat}"
 
