@@ -64,8 +64,16 @@ def compare(
 
 
 @as_a_guest()
-def train(dataset: Location, operator: AnyOperator, out: Location, **options: Unpack[Options]) -> Evaluation:
-    """Train one model into the folder `out`, and score it on the validation split."""
+def train(
+    dataset: Location,
+    operator: AnyOperator | None = None,
+    out: Location | None = None,
+    **options: Unpack[Options],
+) -> Evaluation:
+    """Train one model into the folder `out`, and score it on the validation split.
+
+    With `continue_from=`, training starts from that model, whose settings and operator are the defaults.
+    """
     _refuse_beside_a_cluster("train", options)
     from freqdiff.commands.train import Train
 
@@ -120,13 +128,24 @@ def reproduce(
 
 
 @as_a_guest()
-def sample(model: Location, n: int, *, seed: int = 0, settings: Mapping[str, Any] | None = None) -> Tensor:
-    """Draw `n` (C, H, W) images from a saved model, as uint8 pictures or values in their original units."""
+def sample(
+    model: Location,
+    n: int,
+    *,
+    label: str | int | None = None,
+    seed: int = 0,
+    network: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Tensor:
+    """Draw `n` (C, H, W) images from a saved model, as uint8 pictures or values in their original units.
+
+    `label` is the name of a class. Without it, a model with labels draws its classes in their proportions.
+    """
     import torch
 
     from freqdiff.commands.sample import sample_batches
 
-    return torch.cat(list(sample_batches(model, n, seed, settings)))
+    return torch.cat(list(sample_batches(model, n, seed, settings, label, network)))
 
 
 @as_a_guest()

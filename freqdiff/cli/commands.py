@@ -87,8 +87,8 @@ def compare(
 def train(
     context: Context,
     dataset: Dataset,
-    operator: Annotated[str, Option("--operator", metavar="OPERATOR", help=OPERATOR_FORMS)],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the model.")],
+    operator: Annotated[str | None, Option("--operator", metavar="OPERATOR", help=OPERATOR_FORMS)] = None,
 ) -> None:
     """Train a final model with any operator."""
     if head := _head_for(context):
@@ -105,12 +105,16 @@ def sample(
     model: Annotated[Path, Argument(metavar="MODEL", help="A folder that train wrote.")],
     count: Annotated[int, Option("-n", metavar="N", help="How many images.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the PNGs, or float TIFFs.")],
+    label: Annotated[
+        str | None, Option(metavar="CLASS", help="Only this class. Default: all, in the data's proportions.")
+    ] = None,
     seed: Annotated[int, Option(metavar="N", help="The same seed gives the same images.")] = 0,
 ) -> None:
     """Draw images from a model, with the noise it was trained on."""
     from freqdiff.commands.sample import save_samples
 
-    save_samples(model, count, seed, typed_settings(context), out.expanduser())
+    network = context.params["network"]
+    save_samples(model, count, seed, typed_settings(context), out.expanduser(), label, network)
     report(context.params, f"Wrote {count:,} images to {out}.", {"count": count, "out": str(out.absolute())})
 
 

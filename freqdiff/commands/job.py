@@ -85,6 +85,7 @@ class TrainingJob(Job):
     ledger: Ledger  # as `prepare` found it
     objective: Any = None  # a user's own training function, if any
     takes_a_budget = False
+    takes_all_images = False
 
     @abstractmethod
     def work(self, ledger: Ledger, seeds: int) -> list[Phase]:
@@ -103,6 +104,8 @@ class TrainingJob(Job):
     def _check_before_download(self) -> bool:
         if self.request.settings.run.budget and not self.takes_a_budget:
             raise InputError("only search and compare can fit their runs to a budget.")
+        if self.request.settings.train.all_images and not self.takes_all_images:
+            raise InputError("train.all_images leaves no images to choose by, so only `train` takes it.")
         return super()._check_before_download()
 
     def _rehearsed(self, found: DryRun, prepared: Prepared | PreparedObjective | None) -> DryRun:

@@ -73,6 +73,8 @@ class Request:
             )
         for key in options.keys() - OPTIONS.keys():
             raise unknown("keyword", key, OPTIONS)
+        if options.get("continue_from"):
+            raise InputError("only train continues a saved model.")
         changes = flagged_changes(options) | {key: value for key, value in flags.items() if value is not None}
         address = None if options.get("local") else cluster_address()
         nodes = survey(address) if address else [this_machine(changes.get("run.device", "auto"))]
@@ -85,7 +87,7 @@ class Request:
         if settings.run.storage and any(str(given).startswith("models:") for given in operators):
             Storage(settings.run.storage).restore(store.home)  # The search may have run on another cluster.
         found = [find_operator(operator, store) for operator in operators]
-        if brought := _brought_by(found, settings, changes):
+        if not base and (brought := _brought_by(found, settings, changes)):
             settings = from_preset(preset, brought | changes)
         if (name := options.get("name")) is not None and name != slug(name):
             raise InputError(f"--name {name!r} cannot name a folder: try {slug(name)}.")

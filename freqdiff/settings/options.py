@@ -35,7 +35,7 @@ class Options(TypedDict, total=False):
     )]
     network: Annotated[str | None, Flag(
         "Your function that builds a torch network.", "my.py:fn",
-        commands=(*TRAINING, "evaluate"), setting="own.network", repeated=True, copied="by content",
+        commands=(*TRAINING, "evaluate", "sample"), setting="own.network", repeated=True, copied="by content",
     )]
     unet: Annotated[Any, Flag(
         "Your diffusers UNet2DModel's config.", "FILE|DIR", Path,
@@ -48,6 +48,10 @@ class Options(TypedDict, total=False):
     weights: Annotated[Location | None, Flag(
         "Start from these saved U-Net weights.", "FILE|DIR", Path,
         setting="own.weights", repeated=True, copied="by place",
+    )]
+    continue_from: Annotated[Location | None, Flag(
+        "Train this saved model for more steps. Its settings and operator are the defaults.", "MODEL", Path,
+        commands=("train",), copied="by place",
     )]
     corrupt: Annotated[str | None, Flag(
         "Add noise in this band to the training images. Scores use clean ones.", "A:B[:STRENGTH]",
