@@ -11,7 +11,6 @@ import torch
 
 from freqdiff.data.bands import BandSettings, BandTransform
 from freqdiff.data.spectrum import Spectrum
-from freqdiff.files import digest
 from freqdiff.metrics.extractors import EachChannel, Extractor, FeatureNetwork, ThroughFunction
 from freqdiff.metrics.scorer import Cached, Scorer, reference_statistics
 from freqdiff.runtime.placement import Placement
@@ -52,8 +51,6 @@ class Prepared:
             check_own_model(self.settings, self.dataset.train.shape[1], protocol.size, self.blueprint)
         if self.blueprint.code:
             files["network"] = self.blueprint.code.fingerprint
-        if self._labels is not None:
-            files["labels"] = digest(self.dataset.classes, self._labels.tolist())[:12]
         if trains and self.settings.own.weights:
             start, files["weights"] = starting_weights(self.settings)
             self.blueprint = replace(self.blueprint, weights=start)

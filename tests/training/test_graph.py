@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from freqdiff import TimeVarying
 from freqdiff.training import graph
 from freqdiff.training.graph import WARM_UP_STEPS, StepGraph
-from tests.training.trainers import WITH_DROPOUT, compute_in, copy_of_state, losses, new_trainer
+from tests.training.trainers import AWKWARD, WITH_DROPOUT, compute_in, copy_of_state, losses, new_trainer
 
 STEPS = WARM_UP_STEPS + 4
 
@@ -80,8 +80,10 @@ def graphed(monkeypatch):
         ({"train__optimizer": "adam", "own__unet": WITH_DROPOUT}, None),
         ({"recipe": "spectral", "band__omit": "0.5:0.6", "run__micro_batches": 3}, None),
         ({}, torch.float16),
+        ({"data__labels": True, "train__label_dropout": 0.5, "train__flip": True}, None),
+        ({"own__network": AWKWARD}, None),
     ],
-    ids=["adam with dropout", "muon in parts", "fp16"],
+    ids=["adam with dropout", "muon in parts", "fp16", "labels and flips", "own network"],
 )
 def test_replayed_steps_follow_eager_ones(graphed, monkeypatch, changes, half):
     compute_in(monkeypatch, half)

@@ -89,7 +89,8 @@ def test_training_learns_and_the_average_follows(trainer, optimizer):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"recipe": "spectral", "band__corrupt": "0.5:0.6", "band__omit": "0.5:0.6"}]
+    "changes",
+    [{}, {"recipe": "spectral", "band__corrupt": "0.5:0.6", "band__omit": "0.5:0.6", "train__flip": True}],
 )
 def test_a_step_reads_nothing_back_from_the_device(trainer, changes):
     seen = set()
