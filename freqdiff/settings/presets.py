@@ -85,7 +85,7 @@ def from_preset(preset: str, changes: Mapping[str, Any]) -> Settings:
     untouched = [preset_settings(name).network for name in PRESETS]
     if settings.own.network and settings.network not in untouched:
         raise InputError("network.* settings describe our network, and --network replaces it: drop them.")
-    if settings.network.model_copy(update={"unshuffle": 1}) not in untouched:
+    if settings.own.unet and settings.network.model_copy(update={"unshuffle": 1}) not in untouched:
         raise InputError("network.* settings describe our network, and --unet replaces it: edit its config.")
     # A preset's training is tuned for the small built-in network, and would ruin pretrained weights.
     rate = min(preset_settings(preset).train.lr, 1e-4 if settings.own.weights else 5e-4)

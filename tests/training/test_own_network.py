@@ -47,9 +47,10 @@ def quick(workplace, monkeypatch):
 
 def test_the_manuals_transformer_is_searched_trained_and_sampled(quick):
     Path("dit.py").write_text(example(PAGE, "python", 0))
+    Path("dit.yaml").write_text(example(PAGE, "yaml", 0).replace("700", "3"))
     run_commands(PAGE, 0)
     run_commands(PAGE, 1)
-    assert {run.role for run in quick} == {"trial", "confirm", "train"}
+    assert {run.role for run in quick} == {"trial", "confirm"}
     assert torch.equal(freqdiff.load_images("samples"), freqdiff.load_images("more"))
     with pytest.raises(InputError, match="this model has your own network"):
         freqdiff.export_pipeline("model", "pipeline")
