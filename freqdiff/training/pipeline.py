@@ -30,6 +30,7 @@ from freqdiff.diffusion.diffusers_compat import (
     prediction_of,
 )
 from freqdiff.diffusion.process import Clip
+from freqdiff.diffusion.stock import STOCK
 from freqdiff.diffusion.unet import Denoiser
 from freqdiff.errors import InputError
 from freqdiff.files import folder_atomically, read_json, require_empty, stamp, unstamped
@@ -39,7 +40,7 @@ from freqdiff.settings.sections import OWN_TARGET, Settings, with_scheduler_as_d
 from freqdiff.training.model import Model
 from freqdiff.training.postprocessing import viewable
 
-FORMAT = "pipeline", 3
+FORMAT = "pipeline", 4
 LOADER = '''"""Load this folder with DiffusionPipeline.from_pretrained(folder, trust_remote_code=True)."""
 
 import freqdiff
@@ -85,16 +86,18 @@ class ShapedNoisePipeline(DiffusionPipeline):
         num_inference_steps: int | None = None,
         output_type: str = "pil",
         return_dict: bool = True,
+        label: str | int | None = None,
+        guidance_scale: float | None = None,
     ) -> Any:
         """Sample images. `np` and `pt` give pictures on [0, 1], and other data in its original units."""
-        model = self._model()
+        model = self._model({} if guidance_scale is None else {"eval.guidance": guidance_scale})
         if model.units and output_type == "pil":
             raise InputError('this model draws values, not pictures: pass output_type="np" or "pt".')
         if isinstance(generator, list):
             raise InputError("give this pipeline one generator for the batch, not one for each image.")
         seed = torch.randint(2**62, (), generator=generator, device=generator.device if generator else "cpu")
         steps = num_inference_steps or model.settings.eval.confirmation_steps
-        images = torch.cat([model.images(signal) for signal in model.batches(batch_size, int(seed), steps)])
+        images = torch.cat(list(map(model.images, model.batches(batch_size, int(seed), steps, label=label))))
         if output_type == "pil":
             result: Any = viewable(images)
         else:
@@ -118,10 +121,10 @@ class ShapedNoisePipeline(DiffusionPipeline):
         operator = operator_from_json(json.loads(self.config.process)["operator"])
         write_operator(operator, index.with_name(OPERATOR_FILE))
 
-    def _model(self) -> Model:
+    def _model(self, changes: dict[str, float]) -> Model:
         """Build the model anew for each call, since users may replace the scheduler or the network."""
         about = json.loads(self.config.process)
-        if _has_betas(settings := _settings(about)):
+        if _scheduler_selects_sampler(settings := override(_settings(about), changes)):
             settings = override(settings, {"eval.sampler": _sampler_of(self.scheduler)})
             _require_same_training(self.scheduler, trained := _scheduler_for(settings))
         else:
@@ -140,7 +143,9 @@ def export_model(model: Model, out: Path) -> None:
     network: Any = model.network
     unet, size = network.unet.to(memory_format=torch.contiguous_format), model.process.spectrum.mean.shape[1:]
     unet.register_to_config(sample_size=[side // network.unshuffle for side in size])
-    pipeline = _plain_pipeline(model, unet) if model.process.stock else _shaped_pipeline(model, unet)
+    # No stock pipeline guides a UNet2DModel by its labels.
+    is_plain = model.process.stock and not model.classes
+    pipeline = _plain_pipeline(model, unet) if is_plain else _shaped_pipeline(model, unet)
     with folder_atomically(out) as draft:
         pipeline.save_pretrained(draft)
         write_operator(model.process.operator, draft / OPERATOR_FILE)
@@ -163,6 +168,7 @@ def _shaped_pipeline(model: Model, unet: UNet2DModel) -> DiffusionPipeline:
         "operator": operator_json(model.process.operator),
         "settings": model.settings.model_dump(mode="json", exclude={"run"}),
         "units": model.units and model.units.as_json(),
+        "classes": model.classes and model.classes.as_json(),
         "spectrum": b64encode(save(vars(model.process.spectrum))).decode(),
     }
     return ShapedNoisePipeline(unet, _scheduler_for(model.settings), json.dumps(stamp(*FORMAT, process)))
@@ -174,8 +180,8 @@ def _mark_recipe(unet: UNet2DModel, settings: Settings) -> None:
         unet.register_to_config(**{RECIPE_KEY: settings.recipe})
 
 
-def _has_betas(settings: Settings) -> bool:
-    return settings.recipe not in WITHOUT_BETAS.values()
+def _scheduler_selects_sampler(settings: Settings) -> bool:
+    return settings.recipe not in WITHOUT_BETAS.values() and settings.eval.sampler != STOCK
 
 
 def _settings(about: dict[str, Any]) -> Settings:
@@ -185,7 +191,7 @@ def _settings(about: dict[str, Any]) -> Settings:
 def _scheduler_for(settings: Settings) -> Any:
     """Return the diffusers scheduler for the model's sampler, with the schedule that it was trained on."""
     trained = build_scheduler(settings.own.scheduler_config, settings.recipe)
-    if not _has_betas(settings):
+    if not _scheduler_selects_sampler(settings):
         return trained
     kind, options = SCHEDULERS[settings.eval.sampler]
     alpha_bar = trained.alphas_cumprod.double()
