@@ -14,6 +14,7 @@ from freqdiff.data.preprocess.resize import DEFAULT_SIDE
 from freqdiff.data.sources.resolve import Source, find_source
 from freqdiff.data.splits import SPLITS
 from freqdiff.diffusion.recipes import RECIPES
+from freqdiff.diffusion.stock import STOCK
 from freqdiff.errors import InputError, unknown
 from freqdiff.files import digest, require_writable
 from freqdiff.metrics.weights import find_weights, pending_downloads
@@ -190,7 +191,7 @@ class Request:
 def _brought_by(
     operators: Sequence[Operator], settings: Settings, changes: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the recipe and schedule that the operators were found under, unless the user chose them."""
+    """Return the recipe, schedule and sampling that the operators were found under, unless overridden."""
     found = [operator for operator in operators if operator.recipe]
     if "recipe" in changes:  # A schedule carries over only to a recipe with the same kind of scheduler.
         alike = [name for name, r in RECIPES.items() if r.scheduler == RECIPES[settings.recipe].scheduler]
@@ -209,6 +210,13 @@ def _brought_by(
         if (value := values.pop()) != flatten(settings.model_dump())[key]:
             console.print(f"Using the {flag[2:]} that {found[0]} was found under. {flag} overrides it.")
             brought[key] = value
+    if "eval.sampler" not in changes and any(operator.stock for operator in found):
+        if not all(operator.stock for operator in found):
+            raise InputError(
+                "only some of these operators were found under stock sampling: set eval.sampler."
+            )
+        console.print(f"Using the stock sampling that {found[0]} was found under. eval.sampler overrides it.")
+        brought["eval.sampler"] = STOCK
     return brought
 
 

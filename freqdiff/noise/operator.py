@@ -57,8 +57,8 @@ class Operator(ABC):
     The result is scaled to mean square 1, except by `Offset`, so that only `gain` moves the noise schedule.
 
     `size` is the image size of the search, and `carry` says how the weights transfer to other sizes.
-    `recipe` and `scheduler` record how the operator was searched or trained, and commands default to them.
-    None of these four changes the weights at `size`, so `==` and `str` ignore them.
+    `recipe`, `scheduler` and `stock` record how it was searched or trained, and commands default to them.
+    None of these five changes the weights at `size`, so `==` and `str` ignore them.
 
     `settings` are the training settings that were searched beside the operator, such as `train.lr`.
     """
@@ -72,6 +72,7 @@ class Operator(ABC):
     carry: Carry = field(default="pixel", compare=False, repr=False)
     recipe: str | None = field(default=None, compare=False, repr=False)
     scheduler: str | None = field(default=None, compare=False, repr=False)  # a diffusers config, as JSON
+    stock: bool = field(default=False, compare=False, repr=False)  # whether a stock pipeline sampled
     table: Table | None = field(default=None, repr=False)  # per-frequency values that no formula gives
     settings: tuple[tuple[str, float], ...] = field(default=(), repr=False)
 

@@ -15,9 +15,9 @@ from freqdiff.noise.grid import Table
 from freqdiff.noise.operator import Operator, split_settings
 from freqdiff.user_code import FUNCTION, UserFunction, names_a_file
 
-OPERATOR_FORMAT = "operator", 3
+OPERATOR_FORMAT = "operator", 4
 OPERATOR_FILE = "operator.json"
-OPTIONAL_KEYS = "size", "carry", "recipe", "scheduler"
+OPTIONAL_KEYS = "size", "carry", "recipe", "scheduler", "stock"
 # The JSON key under which each of these families saves its table.
 TABLES = {
     CustomOperator.family: "amplitudes",
@@ -92,6 +92,7 @@ def operator_json(operator: Operator) -> dict[str, Any]:
         content |= {"size": list(operator.size), "carry": operator.carry}
     if operator.recipe:
         content |= {"recipe": operator.recipe, "scheduler": json.loads(operator.scheduler or "null")}
+        content |= {"stock": True} if operator.stock else {}
     if isinstance(operator, CustomOperator):
         content["function"] = operator.function
     if operator.family in TABLES:

@@ -17,7 +17,7 @@ from freqdiff.settings.presets import flatten
 from freqdiff.terminal import console
 from freqdiff.training.records import WHITE, Report, Role, Run, WrittenFile
 
-LEDGER_FORMAT, RUN_FORMAT = ("search", 3), ("run", 2)
+LEDGER_FORMAT, RUN_FORMAT = ("search", 4), ("run", 2)
 LEDGER_FILE = "search.json"
 
 

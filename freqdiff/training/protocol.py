@@ -8,6 +8,7 @@ from typing import Any, Self
 from freqdiff.data.bands import kept_frequencies
 from freqdiff.data.dataset import Dataset
 from freqdiff.data.spectrum import Spectrum
+from freqdiff.diffusion.stock import STOCK
 from freqdiff.files import digest
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.settings.sections import Settings
@@ -73,9 +74,10 @@ class Protocol:
         return self.recorded(operator)
 
     def recorded(self, operator: Operator) -> Operator:
-        """Return `operator` with the size, recipe and schedule that it is tried under."""
+        """Return `operator` with the size, recipe, schedule and sampling that it is tried under."""
         recipe, scheduler = self.settings.recipe, self.settings.own.scheduler
-        return replace(operator.fixed_at(self.size), recipe=recipe, scheduler=scheduler)
+        stock = self.settings.eval.sampler == STOCK
+        return replace(operator.fixed_at(self.size), recipe=recipe, scheduler=scheduler, stock=stock)
 
     def describe(self, split: str) -> str:
         """Describe how scores on `split` are measured. Only scores measured alike are ranked together."""

@@ -141,6 +141,22 @@ def test_the_manuals_model_keeps_its_classes_and_follows_label_and_guidance(work
     assert not Path("none").exists()
 
 
+@pytest.mark.parametrize("sampler", ["ddim", "stock"])
+def test_an_exported_pipeline_follows_label_and_guidance(workplace, sampler):
+    settings = SETTINGS | {"data.labels": True, "eval.sampler": sampler, "train.steps": 8}
+    freqdiff.train("mnist-5k", "power_law:alpha=-0.3", "digits", settings=settings)
+    exec(example("how-to/labels.md", "python", 1), names := {})
+
+    def drawn(**options):
+        return names["pipeline"](2, torch.Generator().manual_seed(0), output_type="pt", **options).images
+
+    seed = int(torch.randint(2**62, (), generator=torch.Generator().manual_seed(0)))
+    expected = freqdiff.sample("digits", 2, seed=seed, label=7, settings={"eval.guidance": 3}) / 255
+    torch.testing.assert_close(drawn(label=7, guidance_scale=3), expected, atol=2 / 255, rtol=0)
+    for other in drawn(label=1, guidance_scale=3), drawn(label=7):
+        assert (other - expected).abs().max() > 2 / 255
+
+
 def test_a_model_without_labels_takes_neither_label_nor_guidance():
     model = Path(__file__).parents[1] / "stored/version-1/model"
     with pytest.raises(InputError, match="this model has no labels"):
