@@ -96,11 +96,14 @@ def test_a_baseline_from_another_size_or_other_data_keeps_its_weights(workplace,
 
 
 def test_the_offset_how_to(workplace):
+    Path("tiny.yaml").write_text(json.dumps(TINY | {"network.unshuffle": 1}))
     compared = typed("how-to/offset-noise.md", 0)
     assert compared["duels"][0]["rival"]["operator"] == "white"
     searched = typed("how-to/offset-noise.md", 1)
     assert searched["baseline"] == searched["duels"][0]["rival"]["operator"] == "offset:strength=0.1"
     assert searched["protocol"]["eval"]["sampler"] == "stock"
+    freqdiff.train("mnist-5k", searched["model_uri"], "model", settings="tiny.yaml")
+    assert json.loads(Path("model/model.json").read_text())["settings"]["eval"]["sampler"] == "stock"
 
 
 def test_compare_tests_white_noise_against_a_named_baseline(workplace, monkeypatch):

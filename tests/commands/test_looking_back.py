@@ -29,7 +29,7 @@ def search(workplace, monkeypatch):
 def test_list_gives_each_jobs_verdict_or_state(search, capsys):
     assert as_json("list") == {"jobs": []}
     result = search("mnist-5k", "power_law", name="found")
-    operators = ["power_law:alpha=-0.5", "power_law:alpha=0.5"]
+    operators = ["white", "power_law:alpha=-0.5", "power_law:alpha=0.5"]
     freqdiff.compare("mnist-5k", operators, name="compared", seeds=4, settings=TINY)
     folder = result.report.parents[1]
     shutil.copytree(folder, folder.with_name("stopped"), ignore=shutil.ignore_patterns("report"))
