@@ -12,7 +12,7 @@ torch.rand(1)  # The file runs only before the first network is built.
 class Awkward(nn.Module):
     def __init__(self, shape, classes):
         super().__init__()
-        self.first, self.last = nn.Conv2d(shape[0], 8, 3, padding=1), nn.Conv2d(8, shape[0], 1)
+        self.first, self.last = nn.Conv2d(shape[0], 8, 1, bias=False), nn.Conv2d(8, shape[0], 1)
         self.frozen = nn.Conv2d(8, 8, 1).requires_grad_(False)
         self.middle, self.tied, self.unused = (nn.Conv2d(8, 8, 1) for _ in range(3))
         self.tied.weight = self.middle.weight
