@@ -1,8 +1,10 @@
 import json
 import pickle
+import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -96,6 +98,8 @@ def test_initial_weights_follow_the_seed_where_the_file_does_not_exist(tmp_path)
     shutil.copy(AWKWARD.partition(":")[0], file := tmp_path / "my.py")
     here = new_trainer(own__network=f"{file}:Awkward", seed=1)
     file.unlink()
+    random.seed(1)  # Another process has other global generators.
+    np.random.seed(1)
     settings, blueprint = pickle.loads(pickle.dumps((here.ema.settings, here.blueprint)))
     same, other = (new_network(settings, (3, 8, 8), CPU, seed, blueprint) for seed in (1, 2))
     torch.testing.assert_close(same.state_dict(), here.network.state_dict(), rtol=0, atol=0)
