@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
         commands=(*TRAINING, "inspect"), setting="recipe", repeated=True,
     )]
     network: Annotated[str | None, Flag(
-        "Your function that builds a torch network.", "my.py:fn",
+        "Your function that builds a PyTorch network.", "my.py:fn",
         commands=(*TRAINING, "evaluate", "sample"), setting="own.network", repeated=True, copied="by content",
     )]
     unet: Annotated[Any, Flag(
