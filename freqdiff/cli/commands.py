@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -14,7 +14,7 @@ from freqdiff.cli import summary
 from freqdiff.cli.flags import as_typed, job_options, typed_settings, typed_storage, with_shared_flags
 from freqdiff.cli.summary import report
 from freqdiff.data.sources.catalog import NAMED_SETS
-from freqdiff.errors import FreqdiffError
+from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import FAMILY_NAMES
 from freqdiff.terminal import console
 
@@ -114,6 +114,12 @@ def train(
 ) -> None:
     """Train a final model with any operator."""
     if head := _head_for(context):
+        from freqdiff.commands.saved import trust
+        from freqdiff.user_code import UserFunction
+
+        # The model comes home to be sampled. Its network's file may exist only on the head.
+        with suppress(InputError):
+            trust(UserFunction.read(context.params["network"] or ""))
         _forward(context, head, out)
     from freqdiff.commands.train import Train
 

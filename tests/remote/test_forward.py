@@ -18,7 +18,7 @@ from freqdiff.remote.forward import Input, run_job
 from freqdiff.remote.record import Record
 from freqdiff.tracking.ledger import Ledger
 from tests.servers import wait_until
-from tests.support import ROOT
+from tests.support import ROOT, as_json
 from tests.tracking.ledgers import add_trials, new_ledger, scores
 
 HEAD = Head("test", "head", [])
@@ -136,6 +136,31 @@ def test_the_head_parses_what_was_typed(job, experiment):
     assert (parsed["experiment"], list(parsed["corruptions"])) == (experiment, ["0.1:0.2", "0.3:0.4"])
     assert (list(parsed["set"]), parsed["unscaled"], parsed["relay"]) == (["a=1"], True, True)
     assert (parsed["out"], parsed["local"]) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("words", "flag", "value"),
+    [
+        (["search"], "--baseline", "mine/operator.json"),
+        (["search"], "--network", "mine/net.py:build"),
+        (["train", "--out", "model"], "--continue-from", "mine"),
+    ],
+)
+def test_a_baseline_a_network_and_an_earlier_model_are_copied(home, job, words, flag, value):
+    Path("mine").mkdir()
+    for name in "operator.json", "net.py":
+        Path("mine", name).write_text(name)
+    arrived = []
+    job(lambda words: arrived.extend(words) or 1)
+    assert cli.run([*words, "--dataset", "mnist", flag, value]) == 1
+    there = dict(word.split("=", 1) for word in arrived if "=" in word)[flag]
+    assert there.endswith(Path(value).name)
+    assert (home / there.removesuffix(":build")).exists()
+
+
+def test_list_shows_the_heads_jobs(home, job):
+    add_trials(new_ledger(home / "freqdiff-runs"), 1)
+    assert [(job["name"], job["state"]) for job in as_json("list")["jobs"]] == [("mine", "unfinished")]
 
 
 @pytest.mark.parametrize("out", [None, "my results"])
