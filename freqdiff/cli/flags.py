@@ -88,9 +88,11 @@ def typed_storage(context: Context) -> str | None:
 
 def job_options(context: Context) -> Options:
     """Return the shared flags as the keywords that the Python functions take."""
-    return cast(
-        Options, {name: context.params.get(name) for name in OPTIONS} | {"settings": typed_settings(context)}
-    )
+    from freqdiff.settings.presets import parse_assignments
+
+    typed = context.params
+    layers = [typed.get("settings") or {}, parse_assignments(typed.get("set") or [])]
+    return cast(Options, {name: typed.get(name) for name in OPTIONS} | {"settings": layers})
 
 
 def _parameter(name: str, flag: Flag) -> inspect.Parameter:

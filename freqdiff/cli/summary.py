@@ -60,7 +60,10 @@ def of_search(result: Result, flags: Flags) -> str:
     if result.best is not None:
         holder = f"still {result.baseline_title}" if result.keeps_baseline else result.best
         lines += ["", f"{result.model_uri} is {holder}."]
-    shared = typed_again(flags, *OF_A_PROTOCOL, *PLACE)
+    # A searched setting's --set gave only its starting value, and would now override the tuned one.
+    tuned = dict(result.operator.settings)
+    untuned = [text for text in flags.get("set") or [] if text.partition("=")[0].strip() not in tuned]
+    shared = typed_again({**flags, "set": untuned}, *OF_A_PROTOCOL, *PLACE)
     operator = result.model_uri if result.best_spec else str(result.operator_file)
     steps = [_ui(flags), ["freqdiff", "train", *shared, "--operator", operator, "--out", "model"]]
     return "\n".join(
@@ -147,7 +150,7 @@ def of_list(jobs: Sequence[Listed], home: Path) -> str:
     rows = [["name", "changed", "verdict", "operator", "against", "change"]]
     for job in jobs:
         tests = [[t.verdict, t.operator, t.against, t.change] for t in job.comparisons]
-        first, *others = tests or [[job.state, "", "", ""]]
+        first, *others = tests or [[job.state, job.trained, "", ""]]
         rows += [[job.name, job.changed[:16].replace("T", " "), *first], *(["", "", *row] for row in others)]
     return "\n".join(line[2:] for line in _table(rows))
 

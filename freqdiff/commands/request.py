@@ -38,9 +38,15 @@ from freqdiff.training.stock import stock_sampler
 from freqdiff.user_code import UserFunction
 
 
-def typed_changes(options: Options) -> dict[str, Any]:
-    given = options.get("settings") or {}
-    return read_settings_file(Path(given).expanduser()) if isinstance(given, Location) else flatten(given)
+def typed_changes(options: Options, files: bool = True) -> dict[str, Any]:
+    """Return the `settings` option by dotted keys. In a list of files and mappings, the later ones win."""
+    given, changes = options.get("settings") or [], {}
+    for layer in given if isinstance(given, list) else [given]:
+        if not isinstance(layer, Location):
+            changes |= flatten(layer)
+        elif files:
+            changes |= read_settings_file(Path(layer).expanduser())
+    return changes
 
 
 def flagged_changes(options: Options) -> dict[str, Any]:
@@ -94,7 +100,7 @@ class Request:
         found = [find_operator(operator, store) for operator in operators]
         if not base and (brought := _brought_by(found, settings, changes)):
             settings = from_preset(preset, brought | changes)
-        settings, found = _sharing_settings(found, settings, changes)
+        settings, found = _sharing_settings(found, settings, typed_changes(options, files=False))
         if (name := options.get("name")) is not None and name != slug(name):
             raise InputError(f"--name {name!r} cannot name a folder: try {slug(name)}.")
         data_dir = Path(given).expanduser() if (given := options.get("data_dir")) else None
@@ -221,21 +227,32 @@ def _brought_by(
 
 
 def _sharing_settings(
-    operators: Sequence[Operator], settings: Settings, changes: Mapping[str, Any]
+    operators: Sequence[Operator], settings: Settings, chosen: Mapping[str, Any]
 ) -> tuple[Settings, list[Operator]]:
-    """Make each searched setting on which the operators agree the whole job's, unless the user chose it.
+    """Make each searched setting on which the operators agree the whole job's, unless it is `chosen`.
 
-    White noise then trains with it too, so that a comparison stays about the noise.
+    White noise then trains with it too, so that a comparison stays about the noise. A settings file does
+    not count as a choice, because it is usually the one whose values the search set out to improve.
     """
-    carried = [dict(operator.settings) for operator in operators]
     values: dict[str, set[float]] = defaultdict(set)
-    for own in carried:
-        with_searched(settings, own)
-        for key, value in own.items():
+    for operator in operators:
+        try:
+            with_searched(settings, {key: value for key, value in operator.settings if key not in chosen})
+        except InputError as error:
+            raise InputError(f"{operator} comes with a setting that does not fit: {error}") from None
+        for key, value in operator.settings:
             values[key].add(value)
     agreed = {key: min(found) for key, found in values.items() if len(found) == 1}
-    if shared := {key: value for key, value in agreed.items() if key not in changes}:
-        named = " and ".join(f"{key}={value:g}" for key, value in shared.items())
-        console.print(f"Using {named}, which came with the operator. --set overrides it.")
-    rest = ({key: value for key, value in own.items() if key not in agreed} for own in carried)
+    for key in values:
+        if key not in chosen and key in agreed:
+            tuned = "It suits the network and budget that it was tuned for"
+            console.print(f"Using the operator's {key}={agreed[key]:g}. {tuned}, and --set overrides it.")
+        elif key in agreed:
+            console.print(f"Using your {key}={chosen[key]} in place of the operator's {agreed[key]:g}.")
+        elif key in chosen:
+            raise InputError(
+                f"the operators name different values of {key}: drop it from --set, or from them."
+            )
+    rest = ({key: value for key, value in operator.settings if key not in agreed} for operator in operators)
+    shared = {key: value for key, value in agreed.items() if key not in chosen}
     return with_searched(settings, shared), list(map(Operator.with_settings, operators, rest))

@@ -103,9 +103,11 @@ def trainings(folder: Path) -> list[dict[str, Any]]:
 
 def held_out(folder: Path, dataset: Dataset) -> bool | None:
     """Return whether a model has never seen the set's validation and test images, or None if it may have."""
+    on_this_set = [training["data"]["fingerprint"] == dataset.fingerprint for training in trainings(folder)]
     if read_about(folder)["protocol"]["train"].get("all_images"):
-        return False
-    if all(training["data"]["fingerprint"] == dataset.fingerprint for training in trainings(folder)):
+        if any(on_this_set):
+            return False
+    elif all(on_this_set):
         return True
     console.print("This is not the very set that the model trained on, so it may have seen test images.")
     return None

@@ -164,6 +164,8 @@ class Session:
             (report / name).write_text(text, encoding="utf-8")
             if name.endswith(".sh"):
                 (report / name).chmod(0o755)
+        if isinstance(self.prepared, Prepared) and (network := self.prepared.blueprint.code):
+            (report / network.path.name).write_bytes(network.code)
         sizes = {path.name: path.stat().st_size for path in report.iterdir() if path.is_file()}
         self.ledger.summary = replace(summary, report_bytes=sizes)
         self.ledger.save()

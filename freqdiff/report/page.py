@@ -7,6 +7,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from pyarrow import csv, parquet
@@ -51,9 +52,12 @@ def repeat_files(dataset: str, settings: Settings, command: str, *flags: str) ->
     """Return the files that repeat a job. They list its settings in full, since a preset may change."""
     line = shlex.join(["freqdiff", command, "--dataset", dataset, *flags, "--settings", "settings.yaml"])
     versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+    values = settings.model_dump(mode="json", exclude={"run"})
+    if network := settings.own.network:
+        values["own"]["network"] = Path(network).name  # The report holds a copy of its file.
     return {
         "repeat.sh": f'#!/bin/sh\ncd "$(dirname "$0")" && {line} "$@"\n',
-        "settings.yaml": yaml_text(settings.model_dump(mode="json", exclude={"run"})),
+        "settings.yaml": yaml_text(values),
         "versions.json": json.dumps(versions, indent=1) + "\n",
     }
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 
 Location = str | Path
+Layer = Mapping[str, Any] | Location  # settings, or a file of them
 TRAINING = "search", "compare", "train", "reproduce"
 ON_IMAGES = *TRAINING, "evaluate", "inspect"
 # `reproduce` is left out because it has its own --corrupt.
@@ -91,7 +92,7 @@ class Options(TypedDict, total=False):
     local: Annotated[bool, Flag(
         "Use this machine, whatever cluster there is.", type=bool, commands=ON_IMAGES + FOLLOWING_A_CLUSTER
     )]
-    settings: Annotated[Mapping[str, Any] | Location | None, Flag(
+    settings: Annotated[Layer | list[Layer] | None, Flag(
         "Settings as YAML. --set wins.", "FILE", Path,
         commands=(*ON_IMAGES, "fetch"), repeated=True, copied="by content",
     )]

@@ -25,6 +25,7 @@ class Listed:
     changed: str  # the local time, in ISO format
     state: str  # `finished`, `unfinished` or `damaged`
     comparisons: list[Tested] = field(default_factory=list)
+    trained: str = ""  # the operator of a `train` job
 
 
 def history(store: Store) -> list[Listed]:
@@ -42,10 +43,13 @@ def _listed(folder: Path) -> Listed:
             # A search's later comparisons are with the controls and the incumbent, and are not its verdict.
             shown = duels[:1] if "space" in identity else duels
             return Listed(folder.name, changed, "finished", list(map(_tested, shown)))
-        trained = any(read_json(run)["state"] == "complete" for run in runs if run.name.startswith("train-"))
+        has_model = any(
+            read_json(run)["state"] == "complete" for run in runs if run.name.startswith("train-")
+        )
     except (InputError, KeyError, TypeError):
         return Listed(folder.name, changed, "damaged")
-    return Listed(folder.name, changed, "finished" if trained or verdict.parent.exists() else "unfinished")
+    state = "finished" if has_model or verdict.parent.exists() else "unfinished"
+    return Listed(folder.name, changed, state, trained=identity.get("operator", ""))
 
 
 def _tested(duel: dict[str, Any]) -> Tested:

@@ -93,7 +93,7 @@ class Protocol:
         if omitted := band.on_references.omit:
             caveat = f", both sides without the band {omitted}, since there are no clean images"
         if self.settings.train.all_images:
-            caveat += ", which are not held out, since the model trained on all the images"
+            caveat += ", which are not held out if train.all_images was used on this set"
         features = scoring.describe_features(pictures=self.dataset.units is None)
         return f"{features}, {images} against {references:,} {split} images{caveat}"
 

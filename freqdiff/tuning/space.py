@@ -286,7 +286,8 @@ def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
             if key in dotted:
                 raise InputError(f"settings gives {key} twice: keep one.")
             if not isinstance(dimension, dict) or "same_as" in dimension:
-                raise InputError(f"{key} needs a range or choices. To fix its value, use --set {key}=VALUE.")
+                forms = "{low: A, high: B} or {choices: [A, B]}"
+                raise InputError(f"{key} needs {forms}. To fix its value, use --set {key}=VALUE.")
             dotted[key] = dimension
     return dotted
 

@@ -169,6 +169,17 @@ def test_settings_really_reach_training_and_the_final_model(space, workplace):
     assert trained("overridden", "white:train.lr=0.002", **{"train.lr": 0.004})[1] == 0.004
 
 
+def test_the_next_command_trains_with_the_tuned_settings(space, monkeypatch, capsys):
+    without_ray(monkeypatch, ByLearningRate(9))
+    Path("mine.yaml").write_text(json.dumps(TINY | {"train.lr": 0.002}))
+    words = "--dataset", "mnist-5k", "--space", space, "--settings", "mine.yaml", "--set", "train.lr=0.003"
+    tuned = dict(parse_operator(as_json("search", *words, "--trials", 6)["operator"]).settings)["train.lr"]
+    printed = next(line for line in capsys.readouterr().err.splitlines() if "freqdiff train" in line)
+    without_ray(monkeypatch)
+    as_json(*shlex.split(printed)[1:])
+    assert json.loads(Path("model/model.json").read_text())["settings"]["train"]["lr"] == tuned > 0.003
+
+
 def test_compare_shares_a_setting_unless_the_operators_differ(workplace, monkeypatch):
     without_ray(monkeypatch, ByNoise())
     [duel] = typed(TUNING, 1)["duels"]
@@ -177,6 +188,8 @@ def test_compare_shares_a_setting_unless_the_operators_differ(workplace, monkeyp
     alone = freqdiff.compare("mnist-5k", ["power_law:alpha=-0.4,train.lr=0.0052"], settings=TINY)
     assert alone.duels[0].specs == ("power_law:alpha=-0.4", "white")
     assert alone.protocol.settings.train.lr == 0.0052
+    with pytest.raises(freqdiff.InputError, match="different values"):
+        freqdiff.compare("mnist-5k", ["white:train.lr=0.1", "white:train.lr=0.2"], settings={"train.lr": 1})
 
 
 @pytest.mark.parametrize(

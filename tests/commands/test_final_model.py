@@ -77,6 +77,8 @@ def test_the_manuals_model_trains_on_everything_and_never_passes_as_held_out(tri
     for scores in names["scores"], freqdiff.evaluate("longest", "mnist-5k"):
         assert scores.held_out is False
         assert "not held out" in scores.measured
+    np.save("inverted.npy", 255 - digits.train[:200])
+    assert freqdiff.evaluate("longest", "inverted.npy").held_out is None
     assert [training["steps"] for training in about("longest")["earlier"]] == [12, 3]
     assert about("longest")["operator"] == "power_law:alpha=-0.4"
     assert len({trial.run.seed for trial in trials}) == 3

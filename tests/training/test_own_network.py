@@ -53,6 +53,9 @@ def test_the_manuals_transformer_is_searched_trained_and_sampled(quick):
     run_commands(PAGE, 0)
     run_commands(PAGE, 1)
     assert {run.role for run in quick} == {"trial", "confirm"}
+    [report] = Path("freqdiff-runs").glob("searches/*/report")
+    assert (report / "dit.py").read_text() == Path("dit.py").read_text()
+    assert "network: dit.py:build" in (report / "settings.yaml").read_text()
     assert torch.equal(freqdiff.load_images("samples"), freqdiff.load_images("more"))
     with pytest.raises(InputError, match="this model has your own network"):
         freqdiff.export_pipeline("model", "pipeline")
