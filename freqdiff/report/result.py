@@ -103,6 +103,13 @@ class Result:
         return self._of_a_search(f"models:/{self.protocol.name}@best")
 
     @property
+    def loading_text(self) -> str:
+        """Return a line of Python that loads `operator`, from its file if the registry was unreachable."""
+        if self.best_spec:
+            return words.loading_text(self.model_uri, self.tracking_uri)
+        return words.loading_text(str(self.operator_file))
+
+    @property
     def notes(self) -> list[str]:
         return words.limits(self)
 

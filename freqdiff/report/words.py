@@ -122,6 +122,21 @@ def measured(result: "Result", split: str) -> str:
     return measurement(result.protocol, split, result.floors[split], result.metric)
 
 
+def loading_text(operator: str, tracking_uri: str = "") -> str:
+    """Return one line of Python that loads `operator` in any folder. It is safe to show to anyone."""
+    arguments = filter(None, [operator, without_secrets(tracking_uri)])
+    return f"import freqdiff; op = freqdiff.load_operator({', '.join(map(repr, arguments))})"
+
+
+def without_secrets(uri: str) -> str:
+    """Return a tracking URI without its login and its query, or nothing if they cannot be told apart."""
+    scheme, separator, rest = uri.partition("://")
+    if scheme == "sqlite":  # A file has no login, and its path may hold an @.
+        return uri
+    place, *query = re.split("[?#]", rest, maxsplit=1)
+    return "" if "@" in "".join(query) else scheme + separator + place.rpartition("@")[2]
+
+
 def plain(text: str) -> str:
     """Escape `text` so that Markdown shows it unchanged."""
     return re.sub(r"[\\`*_\[\]<>&#~|$]", lambda match: f"&#{ord(match[0])};", text)
