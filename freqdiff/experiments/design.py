@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from matplotlib.figure import Figure
-from pyarrow import csv
 
 from freqdiff.data.bands import BandSettings
 from freqdiff.metrics.significance import Scores, on_test_scale
-from freqdiff.report import page, tables, words
+from freqdiff.report import markup, tables, words
+from freqdiff.report.figures import save_figure
 from freqdiff.report.page import PAGE_FILE
-from freqdiff.report.plots import save_figure
 from freqdiff.report.tables import Sheet, records
 from freqdiff.training.postprocessing import EvalSpec
 from freqdiff.training.protocol import Protocol
@@ -55,6 +54,7 @@ class Reproduction:
     sheets: Sequence[Sheet] = field(repr=False)
     notes: list[str]
     figures: Mapping[str, Figure] = field(repr=False)
+    caption: str = field(default="", repr=False)  # how to read the figures
     folder: Path = Path()
     tracking_uri: str = ""
 
@@ -73,18 +73,19 @@ class Reproduction:
 
     def write(self, name: str, runs: Sequence[Run]) -> None:
         (folder := self.folder).mkdir(parents=True, exist_ok=True)
-        parts = [
-            page.picture(save_figure(figure, folder / stem), stem) for stem, figure in self.figures.items()
+        figures = [
+            markup.figure(save_figure(figure, folder / stem), stem, self.caption)
+            for stem, figure in self.figures.items()
         ]
+        parts = [markup.columns(figures, [markup.tag("p", note) for note in self.notes])]
         for sheet in self._to_read:
-            parts += [page.tag("h2", sheet.heading), page.table(*sheet.texts())]
-        parts += [page.tag("p", note) for note in self.notes]
-        (folder / PAGE_FILE).write_text(page.document(self.title, parts), encoding="utf-8")
-        pictures = "".join(f"\n![{stem}]({stem}.png)\n" for stem in self.figures)
+            parts += [markup.tag("h2", sheet.heading), markup.table(*sheet.texts())]
+        (folder / PAGE_FILE).write_text(markup.document(self.title, parts), encoding="utf-8")
+        pictures = "".join(f"\n![{stem}]({stem}.png)\n\n{self.caption}\n" for stem in self.figures)
         (folder / f"{name}.md").write_text(self.markdown + pictures, encoding="utf-8")
-        csv.write_csv(tables.table_of(self.rows), folder / f"{name}.csv")
+        tables.write_csv(tables.table_of(self.rows), folder / f"{name}.csv")
         if runs:
-            csv.write_csv(tables.runs_table(runs), folder / "seeds.csv")
+            tables.write_csv(tables.runs_table(runs), folder / "seeds.csv")
 
     @property
     def _to_read(self) -> list[Sheet]:

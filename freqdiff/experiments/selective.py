@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-import numpy as np
 import torch
 from matplotlib.figure import Figure
 from PIL import Image
@@ -16,7 +15,7 @@ from freqdiff.data.dataset import Dataset
 from freqdiff.experiments import paper
 from freqdiff.experiments.design import Arm, Experiment, Reproduction
 from freqdiff.metrics.significance import Scores
-from freqdiff.report.plots import show
+from freqdiff.report.plots import image_panels
 from freqdiff.report.tables import Cell, Sheet
 from freqdiff.training.postprocessing import GRID_IMAGES, Postprocess, grid
 from freqdiff.training.protocol import Protocol
@@ -35,6 +34,10 @@ LEGEND = (
     "white: trained on the corrupted images. omit: trained and sampled without the band, each step kept to "
     "what an image in the pixel range could give. omit + refill: the same samples with the band refilled, "
     "which is what --omit gives. control: the white model's samples, filtered and refilled afterwards."
+)
+CAPTION = (
+    "Above are training images, before and after their corruption. Below are the first samples of models "
+    "that saw only the corrupted ones. Omitting the band has worked if its samples look like the originals."
 )
 
 
@@ -71,7 +74,7 @@ class Table2(Experiment):
             for arm in shown
         )
         figure = selective_figure(protocol.dataset, shown[0].band, *samples)
-        return Reproduction(self.title, sheets, notes, {"figure4": figure})
+        return Reproduction(self.title, sheets, notes, {"figure4": figure}, CAPTION)
 
     def _pairs(self, protocol: Protocol | None) -> dict[tuple[Band, float], tuple[Arm, Arm]]:
         pictures, clean, pairs = not (protocol and protocol.dataset.units), BandSettings(), {}
@@ -168,7 +171,4 @@ def selective_figure(
         if path:
             with Image.open(path) as saved:
                 grids[title] = saved.copy()
-    figure = Figure(figsize=(3.2 * len(grids), 3.5), layout="constrained")
-    for plot, (title, picture) in zip(figure.subplots(1, len(grids)), grids.items(), strict=True):
-        show(plot, np.asarray(picture.convert("RGB")), title)
-    return figure
+    return image_panels(grids, across=2)

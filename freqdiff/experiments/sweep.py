@@ -14,7 +14,7 @@ from freqdiff.experiments.design import Arm, Experiment, Reproduction
 from freqdiff.experiments.paper import GAMMAS
 from freqdiff.metrics.significance import ERROR_RATE, Scores
 from freqdiff.noise.families import TwoBand
-from freqdiff.report.plots import TRIAL_COLOUR, WHITE_COLOUR
+from freqdiff.report.figures import BASELINE_COLOUR, TRIAL_COLOUR, column_figure, styled
 from freqdiff.report.tables import Cell, Sheet
 from freqdiff.training.postprocessing import Postprocess
 from freqdiff.training.protocol import Protocol
@@ -24,6 +24,11 @@ BASELINE = 0.5
 TEST = (
     f"Each γl is tested against 0.5 by Welch's test, on log FID and on KID. p is adjusted by Holm's method "
     f"for the {len(paper.GAMMAS) - 1} comparisons, and a difference is significant below {ERROR_RATE}."
+)
+CAPTION = (
+    "Each point is the mean FID over the seeds, with one standard error to either side. Lower is better. "
+    "A higher γl puts more of the noise at low frequencies, and the dotted line is the baseline. "
+    "A cross marks a γl at which a seed diverged. Each panel has its own scale."
 )
 
 
@@ -57,7 +62,7 @@ class Table1(Experiment):
             )
         else:
             notes.append("The paper has no values for these images.")
-        return Reproduction(self.title, sheets, notes, {self.name: sweep_figure(curves)})
+        return Reproduction(self.title, sheets, notes, {self.name: sweep_figure(curves)}, CAPTION)
 
     def _operator(self, gamma: float, protocol: Protocol | None) -> TwoBand:
         operator = TwoBand(gamma)
@@ -126,7 +131,7 @@ class Figure3(Table1):
             self._trend(protocol, runs, "fid", "FID to clean images"),
             "The paper prints no values. It reports that FID falls, mostly monotonically, as γl rises.",
         ]
-        return Reproduction(self.title, sheets, notes, {self.name: sweep_figure(curves)})
+        return Reproduction(self.title, sheets, notes, {self.name: sweep_figure(curves)}, CAPTION)
 
 
 def _against_baseline(estimates: Sequence[Scores | None]) -> list[tuple[float | None, str]]:
@@ -185,17 +190,19 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted[np.argsort(order)].tolist()
 
 
+@styled()
 def sweep_figure(curves: Mapping[str, Sequence[Cell]]) -> Figure:
     """Plot FID against γl, with one panel for each curve because their scales differ."""
-    figure = Figure(figsize=(5 * len(curves), 3.4), layout="constrained")
-    for plot, (title, cells) in zip(
-        figure.subplots(1, len(curves), squeeze=False).flat, curves.items(), strict=True
-    ):
-        points = [(x, c.mean, c.error) for x, c in zip(GAMMAS, cells, strict=True) if isinstance(c, Scores)]
-        if points:
-            plot.errorbar(*zip(*points, strict=True), marker="o", capsize=3, color=TRIAL_COLOUR)
-        plot.axvline(0.5, color=WHITE_COLOUR, linestyle=":")
-        plot.set(
-            xlabel="γl (dotted: the baseline)", ylabel="FID ± standard error", xticks=GAMMAS, title=title
-        )
+    figure = column_figure(0.3 + 1.4 * len(curves))
+    plots = figure.subplots(len(curves), squeeze=False, sharex=True).flat
+    for plot, (title, cells) in zip(plots, curves.items(), strict=True):
+        scores = {x: cell for x, cell in zip(GAMMAS, cells, strict=True) if isinstance(cell, Scores)}
+        if points := [(x, found.mean, found.error) for x, found in scores.items()]:
+            plot.errorbar(*zip(*points, strict=True), marker="o", capsize=2, color=TRIAL_COLOUR)
+        if diverged := [x for x in GAMMAS if x not in scores or scores[x].diverged]:
+            plot.margins(y=0.2)
+            plot.plot(diverged, [0.96] * len(diverged), "kx", transform=plot.get_xaxis_transform())
+        plot.axvline(BASELINE, color=BASELINE_COLOUR, linestyle=":")
+        plot.set(ylabel="FID ± standard error", xticks=GAMMAS, xlim=(0.05, 0.95), title=title)
+    figure.axes[-1].set_xlabel("γl (dotted: the baseline)")
     return figure

@@ -3,49 +3,46 @@
 import json
 import platform
 import shlex
-from base64 import b64encode
-from collections.abc import Iterable, Sequence
-from html import escape
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pyarrow import csv, parquet
+from pyarrow import parquet
 
 from freqdiff.files import stamp, write_json
 from freqdiff.noise.serialization import OPERATOR_FILE, write_operator
-from freqdiff.report import plots, tables, words
+from freqdiff.report import captions, words
+from freqdiff.report.drawings import FIGURES, OVERVIEW_FILE, write_figures
+from freqdiff.report.latex import latex_table
+from freqdiff.report.markup import columns, document, figure, picture, table, tag, to_copy
 from freqdiff.report.result import CANDIDATE_FILE, Result
+from freqdiff.report.tables import runs_table, write_csv
+from freqdiff.report.trials import Trials
 from freqdiff.schema import yaml_text
 from freqdiff.settings.sections import Settings
 from freqdiff.training.records import Run
 
 PACKAGES = "freqdiff torch torchvision torchmetrics diffusers ray optuna mlflow numpy pillow".split()  # noqa: SIM905
-PAGE_FILE, OVERVIEW_FILE, VERDICT_FILE = "report.html", "overview.png", "verdict.json"
+PAGE_FILE, VERDICT_FILE = "report.html", "verdict.json"
 TRIALS_IN_A_NOTEBOOK = 5
-
-STYLE = """body {font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 1em auto; padding: 0 1em;
-background: white; color: #222} img {max-width: 100%} td, th {padding: 0 1.5em 0 0; text-align: left}"""
 
 
 def write_report(result: Result, confirmations: Sequence[Run]) -> None:
-    data, folder = result.protocol.images, result.report.parent
-    figures = {"overview": plots.overview(result, data.spectrum() if data else None)}
-    if data:
-        figures["forward"] = plots.forward_process(result.compared, data.dataset.train[0])
-    folder.mkdir(parents=True, exist_ok=True)
-    pictures = {name: plots.save_figure(figure, folder / name) for name, figure in figures.items()}
+    (folder := result.report.parent).mkdir(parents=True, exist_ok=True)
+    # An earlier candidate's report may have had files that this one lacks.
+    for stale in "seeds.csv", "table.tex", *(f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")):
+        (folder / stale).unlink(missing_ok=True)
+    pictures = write_figures(result, folder)
     if result.trials:
-        parquet.write_table(tables.runs_table(result.trials), folder / "trials.parquet")
+        parquet.write_table(runs_table(result.trials), folder / "trials.parquet")
         write_operator(result.operator, folder / OPERATOR_FILE)
         write_operator(result.candidate, folder / CANDIDATE_FILE)
-    for stale in "seeds.csv", "table.tex":  # an earlier candidate's
-        (folder / stale).unlink(missing_ok=True)
     if result.duels:
-        csv.write_csv(tables.runs_table(confirmations), folder / "seeds.csv")
-        (folder / "table.tex").write_text(tables.latex_table(result), encoding="utf-8")
+        write_csv(runs_table(confirmations), folder / "seeds.csv")
+        (folder / "table.tex").write_text(latex_table(result), encoding="utf-8")
     write_json(folder / VERDICT_FILE, verdict_json(result))
-    (folder / PAGE_FILE).write_text(_page(result, **pictures), encoding="utf-8")
+    (folder / PAGE_FILE).write_text(_page(result, pictures), encoding="utf-8")
 
 
 def repeat_files(dataset: str, settings: Settings, command: str, *flags: str) -> dict[str, str]:
@@ -70,49 +67,71 @@ def verdict_json(result: Result) -> dict[str, Any]:
 
 def notebook_view(result: Result) -> str:
     """Return the top of the report as HTML that has no style of its own, so that it suits any notebook."""
-    overview = result.report.with_name(OVERVIEW_FILE)
-    parts = _verdict(result, overview.read_bytes() if overview.exists() else None)
-    parts += _trials(result, result.ranked_trials()[:TRIALS_IN_A_NOTEBOOK], "Best trials")
+    parts = [tag("h3", _headline(result)), *_answer(result), *_evidence(result)]
+    if (overview := result.report.with_name(OVERVIEW_FILE)).exists():
+        parts.append(picture(overview.read_bytes(), "overview"))
+    if result.trials:
+        parts.append(table(*Trials.of(result).rows()[: 1 + TRIALS_IN_A_NOTEBOOK]))
+        parts.append(tag("p", words.measured(result, "validation")))
     # Without these classes, Jupyter would read the dollar signs in a name as mathematics.
     opening = '<div class="tex2jax_ignore mathjax_ignore">'
     return "\n".join([opening, *parts, tag("p", f"Report: {result.report}"), "</div>"])
 
 
-def _page(result: Result, overview: bytes, forward: bytes | None = None) -> str:
-    parts = _verdict(result, overview)
-    if forward:
-        parts += [tag("h2", "The forward process"), picture(forward, "one image at rising timesteps")]
-    unscored = [run for run in result.trials if run.state != "complete"]
-    return document(result.name, parts + _trials(result, result.ranked_trials() + unscored, "Trials"))
+def trial_section(trials: Trials, plot: bytes, measured: str) -> list[str]:
+    """Return the trials' figure beside their tables, and why any of them has no score."""
+    tables = [table(*trials.family_rows())] if len(trials.families) > 1 else []
+    marked = [place for place, run in enumerate(trials.ranked()) if trials.role(run)]
+    tables += [table(*trials.rows(), marked=marked), tag("small", measured)]
+    causes = [tag("p", f"Trial {run.number} {run.state}: {run.error}") for run in trials.runs if run.error]
+    drawn = figure(plot, "trials", captions.of_trials(trials))
+    return [tag("h2", "Trials"), columns([drawn, *causes], tables)]
 
 
-def _verdict(result: Result, overview: bytes | None) -> list[str]:
-    lines = words.verdict_lines(result) + ([words.measured(result, "test")] if result.duels else [])
-    parts = [tag("h2", f"Verdict at {result.protocol.budget}"), *(tag("p", line) for line in lines)]
-    return parts + ([picture(overview, "scores, weights and samples")] if overview else [])
+def _page(result: Result, pictures: Mapping[str, bytes]) -> str:
+    def drawn(name: str, caption: Callable[[Result], str]) -> list[str]:
+        return [figure(pictures[name], name, caption(result))] if name in pictures else []
+
+    def section(title: str, parts: list[str]) -> list[str]:
+        return [tag("h2", title), *parts] if parts else []
+
+    parts = [
+        *_answer(result),
+        tag("h2", "Confirmation"),
+        columns(drawn("confirmation", captions.of_seeds), _evidence(result)),
+        columns(
+            section("Samples", drawn("samples", captions.of_samples))
+            + section("The forward process", drawn("forward", captions.of_forward)),
+            section("The noise", drawn("noise", captions.of_noise)),
+        ),
+    ]
+    if result.trials:
+        parts += trial_section(Trials.of(result), pictures["trials"], words.measured(result, "validation"))
+    title = f"{result.protocol.subject}, {result.protocol.budget} ({result.name})"
+    return document(title, parts, _headline(result))
 
 
-def _trials(result: Result, runs: Sequence[Run], title: str) -> list[str]:
-    if not runs:
-        return []
-    rows = [(run.number, run.spec, words.outcome(run, result.metric)) for run in runs]
-    header = "trial", "operator", result.metric.upper()
-    return [tag("h2", title), tag("p", words.measured(result, "validation")), table(header, *rows)]
+def _headline(result: Result) -> str:
+    """Return the decision. A comparison makes none, so it states which operators won."""
+    if result.trials:
+        return words.verdict_lines(result)[0]
+    winners = [c.challenger.operator for c in result.duels if c.verdict == "better"]
+    rival = result.duels[0].rival_title
+    if not winners:
+        return f"No operator here has been shown to beat {rival}."
+    return f"{' and '.join(winners)} {'beats' if len(winners) == 1 else 'beat'} {rival}."
 
 
-def tag(name: str, text: object) -> str:
-    return f"<{name}>{escape(str(text))}</{name}>"
+def _answer(result: Result) -> list[str]:
+    """Return the operator to train with, the line that loads it, and what to know before using it."""
+    notes = [tag("aside", note) for note in result.notes]
+    if not result.trials:
+        return notes
+    # The store is out of reach for someone who was sent only this folder.
+    loading = f"Load it in Python. Away from this store, load the report's {OPERATOR_FILE} instead."
+    return [to_copy([("The operator to use", result.chosen_spec), (loading, result.loading_text)]), *notes]
 
 
-def picture(png: bytes, alt: str) -> str:
-    return f'<img alt="{escape(alt)}" src="data:image/png;base64,{b64encode(png).decode()}">'
-
-
-def table(header: Sequence[object], *body: Sequence[object]) -> str:
-    rows = [[tag("th", cell) for cell in header], *([tag("td", cell) for cell in row] for row in body)]
-    return "\n".join(["<table>", *(f"<tr>{''.join(row)}</tr>" for row in rows), "</table>"])
-
-
-def document(title: str, parts: Iterable[str]) -> str:
-    head = f'<meta charset="utf-8">{tag("title", title)}<style>{STYLE}</style>'
-    return "\n".join([f'<!doctype html>\n<html lang="en">{head}', tag("h1", title), *parts, "</html>\n"])
+def _evidence(result: Result) -> list[str]:
+    sentences = [tag("p", line) for line in words.evidence(result) if line not in result.notes]
+    return sentences + ([tag("small", words.measured(result, "test"))] if result.duels else [])

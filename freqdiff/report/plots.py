@@ -1,9 +1,7 @@
-"""The figures of reports and inspections. They use no pyplot state, so any thread may draw them."""
+"""Plots of operators and images: weights, the forward process, and samples beside real images."""
 
-import io
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,6 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from PIL import Image
 from torch import Tensor
 
@@ -23,98 +20,162 @@ from freqdiff.noise.custom import CustomOperator
 from freqdiff.noise.grid import radial_profile
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.noise.schedule import sigma_of_timestep
-from freqdiff.report.result import Axis, Result
-from freqdiff.training.objective import SCORE
-from freqdiff.training.postprocessing import viewable
-from freqdiff.training.records import Run
+from freqdiff.report.figures import (
+    BASELINE_COLOUR,
+    CANDIDATE_COLOUR,
+    COLUMN_INCHES,
+    DATA_COLOUR,
+    LINE_INCHES,
+    TRIAL_COLOUR,
+    column_figure,
+    legend_above,
+    log_scale,
+    png,
+    show,
+    styled,
+    wrapped,
+)
+from freqdiff.training.postprocessing import GRID_IMAGES, grid, viewable
 
-TRIAL_COLOUR, CANDIDATE_COLOUR, WHITE_COLOUR, DATA_COLOUR = "#3b6fb6", "#d9480f", "#6c757d", "#2b8a3e"
 RADIUS_LABEL = "radius (0 is DC, 1 the corner)"
 SIZE_SHOWN = 32, 32  # Weights are drawn at this size when a user's objective does not declare one.
 FORWARD_TIMESTEPS = 0, 50, 100, 200, 350, 500, 999
+CHALLENGER_COLOURS = CANDIDATE_COLOUR, TRIAL_COLOUR, "#862e9c", "#e6a700", "#0b9aa8", "#c2255c"
+ROWS_SHOWN, COLUMNS_SHOWN = 6, 4  # of each grid of samples
+COLUMN_CHARACTERS = 54
 
 
+@styled()
 def weights_png(operator: Operator, size: Size | None) -> bytes:
     """Return a PNG of w in the frequency plane, its radial profile and a noise draw, at the last timestep."""
     w = operator.weights(*size or SIZE_SHOWN)
-    figure = Figure(figsize=(8, 2.8))
+    figure = Figure(figsize=(5.7, 2))
     figure.subplots_adjust(left=0.02, right=0.98, top=0.78, bottom=0.18)
     plane, profile, draw = figure.subplots(1, 3, width_ratios=[1, 1.5, 1])
-    _show_plane(plane, w)
+    _show_plane(plane, w, "w, DC in the centre")
     profile.plot(*radial_profile(w), color=CANDIDATE_COLOUR)
     _plot_low_end(profile, operator, w.shape, CANDIDATE_COLOUR)
-    profile.axhline(1, color=WHITE_COLOUR, linestyle=":")
-    profile.set(xlabel=RADIUS_LABEL, ylim=(0, 1.1 * max(1, float(w.max()))))
-    profile.set_title("w (dotted: white)", fontsize=10)
+    profile.axhline(1, color=BASELINE_COLOUR, linestyle=":")
+    profile.set(xlabel=RADIUS_LABEL, ylim=(0, 1.1 * max(1, float(w.max()))), title="w (dotted: white)")
     noise = operator.noise_like(w, generator=torch.Generator().manual_seed(0), t=999)
     show(draw, noise.numpy(), "one draw", cmap="gray")
-    figure.suptitle(operator.text_at(size), parse_math=False)
+    figure.suptitle(operator.text_at(size))
     return png(figure)
 
 
-def overview(result: Result, spectrum: Spectrum | None) -> Figure:
-    """Plot the score against each parameter, w over the data's spectrum, and samples side by side.
-
-    If several families were searched, only the parameters of the candidate's family are shown.
-    """
-    families = list(dict.fromkeys(axis.family for axis in result.axes))
-    winner = next((run.group for run in result.trials if run.spec == result.candidate_spec), None)
-    draws = [partial(_score_by_family, result=result, families=families)] if len(families) > 1 else []
-    draws += [partial(_score_against, result=result, axis=a) for a in result.axes if a.family == winner]
-    size = result.protocol.size or SIZE_SHOWN
-    draws.append(partial(weights_over_spectrum, operators=result.compared, size=size, spectrum=spectrum))
+@styled()
+def noise_figure(operators: Mapping[str, Operator], size: Size, spectrum: Spectrum | None) -> Figure:
+    """Plot each operator's w over the data's spectrum. The last operator is the baseline."""
     # A user's own weights need not be radial, so the mean over a ring may hide what was searched.
-    draws += [
-        partial(_show_plane, w=op.weights(*size))
-        for op in result.compared.values()
-        if op.family == CustomOperator.family
-    ]
-    panels = len(draws)
-    columns = 2 if panels == 4 else min(max(panels, len(result.samples), 2), 3)
-    plot_rows, sample_rows = math.ceil(panels / columns), math.ceil(len(result.samples) / 2)
-    figure = Figure(figsize=(11, 3.2 * plot_rows + 3 * sample_rows), layout="constrained")
-    top, bottom = figure.subfigures(
-        2, squeeze=False, height_ratios=[3.2 * plot_rows, 3 * sample_rows or 0.01]
-    ).flat
-    plots = [top.add_subplot(plot_rows, min(panels, columns), n + 1) for n in range(panels)]
-    for plot, draw in zip(plots, draws, strict=True):
-        draw(plot)
-    if result.axes:
-        plots[0].legend(fontsize=8)
-    for number, (spec, path) in enumerate(result.samples.items()):
-        with Image.open(path) as grid:
-            upper_half = np.asarray(grid.convert("RGB"))[: math.ceil(grid.height / 2)]
-        show(bottom.add_subplot(sample_rows, 2, number + 1), upper_half, spec)
-    figure.suptitle(f"{result.protocol.subject}, {result.protocol.budget}", parse_math=False)
+    own = {name: op for name, op in operators.items() if op.family == CustomOperator.family}
+    heights = [2 + 1.3 * LINE_INCHES * len(operators), *([1.3] if own else [])]
+    figure = column_figure(sum(heights))
+    cells = figure.add_gridspec(len(heights), max(1, len(own)), height_ratios=heights)
+    weights_over_spectrum(figure.add_subplot(cells[0, :]), operators, size, spectrum)
+    for column, (name, operator) in enumerate(own.items()):
+        title = wrapped(f"{name}, DC in the centre", COLUMN_CHARACTERS // len(own))
+        _show_plane(figure.add_subplot(cells[1, column]), operator.weights(*size), title)
+    legend_above(figure, columns=3 if max(map(len, operators)) < 15 else 1)
     return figure
 
 
+def weights_over_spectrum(
+    plot: Axes, operators: Mapping[str, Operator], size: Size, spectrum: Spectrum | None
+) -> None:
+    """Plot each operator's mean w in each ring. If there are several, the last is the baseline."""
+    for number, (name, operator) in enumerate(operators.items()):
+        is_baseline = 0 < number == len(operators) - 1
+        colour = BASELINE_COLOUR if is_baseline else CHALLENGER_COLOURS[number % len(CHALLENGER_COLOURS)]
+        # A legend leaves out any label that begins with an underscore, as a user's file name may.
+        label = wrapped(name, COLUMN_CHARACTERS - 6)
+        label = f" {label}" if label.startswith("_") else label
+        profile = radial_profile(operator.weights(*size))
+        plot.plot(*profile, color=colour, label=label, zorder=2 if is_baseline else 3)
+        _plot_low_end(plot, operator, size, colour)
+    if spectrum:
+        radii, power = radial_profile(spectrum.power.mean(0))
+        plot.fill_between(radii, power.sqrt(), color=DATA_COLOUR, alpha=0.2, linewidth=0, label="data, √S")
+    plot.set(xlabel=RADIUS_LABEL, ylabel="amplitude", xlim=(0, 1))
+    log_scale(plot, plot.yaxis)
+
+
+@styled()
+def samples_figure(real: np.ndarray, pictures: bool, samples: Mapping[str, Path]) -> Figure:
+    """Show the top left of a grid of (N, C, H, W) `real` images, and the same part of each sample grid."""
+    images = torch.tensor(real[:GRID_IMAGES])
+    grids = {"real images": grid(images, pictures)}
+    for name, path in samples.items():
+        with Image.open(path) as saved:
+            grids[name] = saved.copy()
+    # A grid of one image lacks its two pixels of padding, and is trimmed by two more.
+    tile_width, tile_height = (side + 4 for side in grid(images[:1], pictures).size)
+    columns = max(1, round(COLUMNS_SHOWN * tile_height / tile_width))
+    width = min(columns * tile_width, *(sheet.width for sheet in grids.values()))
+    height = min(ROWS_SHOWN * tile_height, *(sheet.height for sheet in grids.values()))
+    across = 1 if width > 2 * height else 2 if len(grids) in (2, 4) else 3
+    return image_panels({name: sheet.crop((0, 0, width, height)) for name, sheet in grids.items()}, across)
+
+
+@styled()
+def image_panels(pictures: Mapping[str, Image.Image], across: int) -> Figure:
+    """Show pictures of one shape under their titles, in rows of `across`."""
+    titles = [wrapped(title, COLUMN_CHARACTERS // across) for title in pictures]
+    first, rows = next(iter(pictures.values())), math.ceil(len(pictures) / across)
+    heading = LINE_INCHES * (max(title.count("\n") for title in titles) + 1.4)
+    figure = column_figure(rows * (heading + COLUMN_INCHES / across * first.height / first.width))
+    for number, (title, picture) in enumerate(zip(titles, pictures.values(), strict=True)):
+        show(figure.add_subplot(rows, across, number + 1), np.asarray(picture.convert("RGB")), title)
+    return figure
+
+
+@styled()
 def forward_process(operators: Mapping[str, Operator], image: np.ndarray) -> Figure:
     """Show one (C, H, W) data set image being noised by each operator, from the same white-noise draw."""
-    clean = to_signal(torch.tensor(image))[None]
-    figure = Figure(figsize=(11, 1.95 * len(operators)), layout="constrained")
-    rows = figure.subfigures(len(operators), squeeze=False).flat
-    for row, (spec, operator) in zip(rows, operators.items(), strict=True):
-        frames = viewable(
-            torch.cat([diffused(clean, operator, t) for t in FORWARD_TIMESTEPS]), image.dtype == np.uint8
-        )
-        for plot, frame, t in zip(row.subplots(1, len(frames)), frames, FORWARD_TIMESTEPS, strict=True):
-            show(plot, np.asarray(frame.convert("RGB")), f"t = {t}")
-        row.suptitle(spec, parse_math=False)
+    clean, strips = to_signal(torch.tensor(image))[None], {}
+    for name, operator in operators.items():
+        frames = torch.cat([diffused(clean, operator, t) for t in FORWARD_TIMESTEPS])
+        strips[name] = filmstrip(frames, image.dtype == np.uint8)
+    figure = image_panels(strips, across=1)
+    figure.set_figheight(figure.get_figheight() + 2.4 * LINE_INCHES)
+    label_timesteps(figure.axes[-1])
     return figure
 
 
+def filmstrip(frames: Tensor, pictures: bool) -> Image.Image:
+    """Put (T, C, H, W) frames in a row. Channels that are not colours go one under another."""
+    tiles = [np.asarray(frame.convert("RGB")) for frame in viewable(frames, pictures)]
+    if not pictures:  # `viewable` sets them side by side, one pixel apart.
+        gapped = [np.pad(tile, [(0, 0), (0, 1), (0, 0)]) for tile in tiles]
+        channels = gapped[0].shape[1] // (frames.shape[3] + 1)
+        tiles = [np.vstack(np.hsplit(tile, channels)[:3])[:, :-1] for tile in gapped]
+    return Image.fromarray(
+        np.hstack([np.pad(t, [(0, 0), (1, 1), (0, 0)], constant_values=255) for t in tiles])
+    )
+
+
+def label_timesteps(plot: Axes) -> None:
+    """Write each of `FORWARD_TIMESTEPS` under its frame, in a plot that shows them in a row."""
+    left, right = plot.get_xlim()
+    centres = np.linspace(left, right, 2 * len(FORWARD_TIMESTEPS) + 1)[1::2]
+    plot.set_axis_on()
+    plot.set_xticks(centres, list(map(str, FORWARD_TIMESTEPS)))
+    plot.set(xlabel="timestep", yticks=[], frame_on=False)
+    plot.tick_params(length=0)
+
+
+@styled()
 def inspection_figure(
     spectrum: Spectrum, bands: Sequence[Excess], operator: Operator, snr_profile: SnrProfile
 ) -> Figure:
-    figure = Figure(figsize=(12, 3.4), layout="constrained")
+    figure = Figure(figsize=(8, 2.4), layout="constrained")
     plane, rings, times = figure.subplots(1, 3, width_ratios=[1, 1.5, 1.5])
     power = spectrum.power.mean(0)
     show(plane, torch.fft.fftshift(power).numpy(), "S, DC in the centre", cmap="magma", norm=LogNorm())
     weights_over_spectrum(rings, {str(operator): operator}, (power.shape[0], power.shape[1]), spectrum)
+    rings.legend()
     for excess in bands:
         rings.axvspan(*excess.band, color=TRIAL_COLOUR, alpha=0.2, linewidth=0)
-    rings.set_title("shaded in blue: excess power" if bands else "no band of excess power", fontsize=10)
+    rings.set_title("shaded in blue: excess power" if bands else "no band of excess power")
     times.plot(radial_profile(power)[0], np.array(snr_profile.drowns_at, float), ".-", color=CANDIDATE_COLOUR)
     times.set(xlabel=RADIUS_LABEL, ylabel="timestep at which it drowns", xlim=(0, 1), ylim=(0, None))
     return figure
@@ -127,105 +188,10 @@ def diffused(clean: Tensor, operator: Operator, t: int, seed: int = 0) -> Tensor
     return (clean + sigma * noise) / (1 + sigma**2) ** 0.5
 
 
-def _show_plane(plot: Axes, w: Tensor) -> None:
-    show(
-        plot,
-        torch.fft.fftshift(w).clamp(0.05, 20).numpy(),
-        "w, DC in the centre",
-        cmap="magma",
-        norm=LogNorm(0.05, 20),
-    )
-
-
-def _score_by_family(plot: Axes, result: Result, families: Sequence[str]) -> None:
-    runs = [run for run in result.trials if run.group in families]
-    _mark_trials(plot, result, runs, lambda run: families.index(run.group))
-    plot.set_xticks(range(len(families)), families, rotation=30, ha="right", fontsize=8)
-
-
-def _score_against(plot: Axes, result: Result, axis: Axis) -> None:
-    runs = [run for run in result.trials if run.group == axis.family]
-    _mark_trials(plot, result, runs, lambda run: run.operator.values[axis.parameter])
-    plot.set_xlabel(f"{axis.family}: {axis.parameter}", parse_math=False)
-    plot.locator_params("x", nbins=5)
-    if axis.log and runs:
-        plot.set_xscale("log")
-        plot.xaxis.set(major_locator=LogLocator(subs=(1, 2, 3, 5)), minor_formatter=NullFormatter())
-        plot.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-
-
-def _mark_trials(plot: Axes, result: Result, runs: Sequence[Run], x_of: Callable[[Run], float]) -> None:
-    def mark(chosen: list[Run], label: str, **style: Any) -> None:
-        if chosen:
-            y = [0.97 if (score := run.final(result.metric)) is None else score for run in chosen]
-            plot.plot(list(map(x_of, chosen)), y, label=label, ls="", **style)
-
-    if band := _baseline_band(result):
-        plot.axhspan(*band[1:], color=WHITE_COLOUR, alpha=0.15, linewidth=0)
-        label = result.baseline_spec + (" ± 2 seed deviations" if result.duels else "")
-        plot.axhline(band[0], color=WHITE_COLOUR, label=label)
-    complete = [run for run in runs if run.state == "complete"]
-    mark(complete, "trial", marker="o", color=TRIAL_COLOUR)
-    candidate = [run for run in complete if run.spec == result.candidate_spec]
-    mark(candidate, "candidate", marker="*", markersize=15, color=CANDIDATE_COLOUR)
-    diverged = [run for run in runs if run.state == "diverged"]
-    mark(diverged, "diverged", marker="x", color="black", transform=plot.get_xaxis_transform())
-    plot.set_ylabel("score" if result.metric == SCORE else f"validation {result.metric.upper()}")
-
-
-def _baseline_band(result: Result) -> tuple[float, float, float] | None:
-    """Return the baseline's trial score and a band around it, or None if that trial has no score.
-
-    The band is ± 2 standard deviations of the per-seed difference that confirmation measured.
-    """
-    score = result.baseline_trial.score
-    if score is None:
-        return None
-    measured = result.duels[0].difference if result.duels else None
-    reach = 2 * measured.spread if measured else 0.0
-    if result.metric == "fid":
-        return score, score * math.exp(-reach), score * math.exp(reach)
-    return score, score - reach, score + reach
-
-
-def weights_over_spectrum(
-    plot: Axes, operators: Mapping[str, Operator], size: Size, spectrum: Spectrum | None
-) -> None:
-    if spectrum:
-        radii, power = radial_profile(spectrum.power.mean(0))
-        plot.fill_between(
-            radii, power.sqrt(), color=DATA_COLOUR, alpha=0.2, linewidth=0, label="the data, √S"
-        )
-    others = iter([CANDIDATE_COLOUR])
-    for spec, operator in operators.items():
-        colour = WHITE_COLOUR if operator.is_white else next(others, None)
-        (line,) = plot.plot(*radial_profile(operator.weights(*size)), color=colour, label=spec)
-        _plot_low_end(plot, operator, size, line.get_color())
-    plot.set(xlabel=RADIUS_LABEL, ylabel="amplitude", yscale="log", xlim=(0, 1))
-    plot.legend(fontsize=8)
+def _show_plane(plot: Axes, w: Tensor, title: str) -> None:
+    show(plot, torch.fft.fftshift(w).clamp(0.05, 20).numpy(), title, cmap="magma", norm=LogNorm(0.05, 20))
 
 
 def _plot_low_end(plot: Axes, operator: Operator, size: Sequence[int], colour: Any) -> None:
     if (amplitudes := operator.amplitudes(*size)).high is not None:
         plot.plot(*radial_profile(amplitudes.low), color=colour, linestyle="--", label="the same at t = 0")
-
-
-def show(plot: Axes, pixels: np.ndarray, title: str, **colours: Any) -> None:
-    plot.imshow(pixels, **colours)
-    plot.set_title(title, fontsize=10)
-    plot.set_axis_off()
-
-
-def png(figure: Figure) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=100)
-    return file.getvalue()
-
-
-def save_figure(figure: Figure, stem: Path) -> bytes:
-    """Write the figure as PNG and PDF, and return the PNG."""
-    stem.with_suffix(".png").write_bytes(picture := png(figure))
-    # Reuse the layout from the PNG, since computing it is half the work of saving.
-    figure.set_layout_engine("none")
-    figure.savefig(stem.with_suffix(".pdf"))
-    return picture

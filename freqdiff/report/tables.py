@@ -1,20 +1,16 @@
-"""Results as tables: Markdown to read, Parquet and CSV to analyse, and LaTeX to publish."""
+"""Results as tables: Markdown to read, and Parquet and CSV to analyse."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from pyarrow import csv
 
-from freqdiff.metrics.significance import Comparison, Scores
-from freqdiff.report import words
-from freqdiff.report.result import Result
-from freqdiff.terminal import change_text
+from freqdiff.metrics.significance import Scores
 from freqdiff.training.records import Run
-
-LATEX_WORDS = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-
 
 Cell = Scores | float | str | None
 
@@ -75,57 +71,11 @@ def table_of(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
     return pa.table({name: [row.get(name) for row in rows] for name in columns})
 
 
-def latex_table(result: Result) -> str:
-    """Return a LaTeX table with one row for each comparison. It needs the booktabs package."""
-    metric, comparison = result.metric.upper(), result.duels[0]
-    tails = comparison.errors.shared_by(comparison.looks)
-    caption = (
-        f"{result.protocol.subject}, {result.protocol.budget}. "
-        f"Each figure is the {words.mean_name(result.metric)} over shared seeds, "
-        f"with Student's paired intervals that leave {words.percent(tails.false_loss)} below "
-        f"and {words.percent(tails.false_win)} above. "
-        f"{words.measured(result, 'test')}"
-    )
-    header = ["Operator", metric, "Against", metric, "Seeds", "Change", "Verdict"]
-    lines = [
-        r"\begin{table}",
-        r"\centering",
-        rf"\caption{{{_escaped(caption)}}}",
-        r"\begin{tabular}{lrlrrrl}",
-    ]
-    lines += [
-        r"\toprule",
-        _row(header),
-        r"\midrule",
-        *(_row(_cells(comparison)) for comparison in result.duels),
-    ]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+def write_csv(table: pa.Table, path: Path) -> None:
+    """Write a table as CSV. A spreadsheet would run text that begins like a formula, so that gets a quote."""
 
+    def as_text(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
-def _cells(comparison: Comparison) -> list[str]:
-    def side(side: Scores) -> list[str]:
-        if len(side.scores) < 2:
-            return [_escaped(side.operator), "diverged"]
-        note = f" ({side.diverged} diverged)" if side.diverged else ""
-        return [_escaped(side.operator), words.figure(side.mean) + note]
-
-    change = ""
-    if gap := comparison.difference:
-        change = "{} ({} to {})".format(
-            *(change_text(comparison.metric, v) for v in (gap.estimate, gap.low, gap.high))
-        )
-    return [
-        *side(comparison.challenger),
-        *side(comparison.rival),
-        str(comparison.seeds),
-        _escaped(change),
-        _escaped(comparison.verdict),
-    ]
-
-
-def _row(cells: Sequence[str]) -> str:
-    return " & ".join(cells) + r" \\"
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"[\\~^&%$#_{}]", lambda match: LATEX_WORDS.get(match[0], "\\" + match[0]), text)
+    columns = {as_text(name): list(map(as_text, cells)) for name, cells in table.to_pydict().items()}
+    csv.write_csv(pa.table(columns), path)

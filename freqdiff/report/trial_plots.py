@@ -1,0 +1,145 @@
+"""Plots of the trials' scores: by family, against each parameter, or in the order that they ran."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from freqdiff.report.figures import (
+    BASELINE_COLOUR,
+    CANDIDATE_COLOUR,
+    TRIAL_COLOUR,
+    column_figure,
+    legend_above,
+    log_scale,
+    metric_name,
+    styled,
+    wrapped,
+)
+from freqdiff.report.result import Axis
+from freqdiff.report.trials import BASELINE, CANDIDATE, Trials
+from freqdiff.training.records import Run
+
+Panel = Callable[[Axes], None]
+MARKS: dict[str, dict[str, Any]] = {
+    "trial": {"marker": "o", "color": TRIAL_COLOUR, "markeredgecolor": "white", "markeredgewidth": 0.3},
+    "baseline's trial": {"marker": "s", "color": BASELINE_COLOUR, "markersize": 3.5},
+    CANDIDATE: {"marker": "*", "color": CANDIDATE_COLOUR, "markersize": 9},
+    "diverged": {"marker": "x", "color": "black"},
+    "failed": {"marker": "v", "color": "black", "markerfacecolor": "none", "markeredgewidth": 0.8},
+}
+# A trial without a score is drawn above all the scores, at this share of the plot's height.
+UNSCORED_HEIGHTS = {"diverged": 0.96, "failed": 0.89}
+WIDEST_LINEAR_RATIO = 5
+
+
+@styled()
+def trials_figure(trials: Trials) -> Figure:
+    """Plot the scores by family if there are several, and against each parameter of the candidate's."""
+    every = panels(trials)
+    across = 2 if len(trials.candidate_axes) > 1 else 1
+    wide = len(every) - len(trials.candidate_axes)
+    rows = wide + math.ceil(len(trials.candidate_axes) / across)
+    figure = column_figure(0.7 + 1.5 * rows)
+    cells = figure.add_gridspec(rows, across)
+    for number, draw in enumerate(every):
+        row, column = divmod(number - wide, across)
+        draw(plot := figure.add_subplot(cells[number, :] if number < wide else cells[wide + row, column]))
+        if number >= wide and column:
+            plot.set_ylabel("")
+            plot.tick_params(labelleft=False)
+    legend_above(figure, columns=3)
+    return figure
+
+
+def panels(trials: Trials) -> list[Panel]:
+    """Return the functions that each draw one plot, with the most general first."""
+    first: list[Panel] = [partial(_by_family, trials)] if len(trials.families) > 1 else []
+    return first + [partial(_against, trials, axis) for axis in trials.candidate_axes] or [
+        partial(_in_order, trials)
+    ]
+
+
+def _by_family(trials: Trials, plot: Axes) -> None:
+    families = trials.families
+    runs = [run for run in trials.runs if run.group in families]
+
+    def place(run: Run) -> float:
+        # A family's trials stand side by side, so that two failures are two marks.
+        own = [other.number for other in runs if other.group == run.group]
+        return families.index(run.group) + 0.5 * ((own.index(run.number) + 0.5) / len(own) - 0.5)
+
+    _plot_scores(plot, trials, runs, place)
+    slanted: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+    names = [wrapped(family, 16) for family in families]
+    plot.set_xticks(range(len(families)), names, **(slanted if len(families) > 2 else {}))
+    plot.set_xlim(-0.5, len(families) - 0.5)
+
+
+def _against(trials: Trials, axis: Axis, plot: Axes) -> None:
+    # The baseline has a place on a searched setting's axis, since it is tuned over the same range.
+    runs = [
+        run
+        for run in trials.runs
+        if run.group == axis.family
+        or (trials.is_of_baseline(run) and axis.parameter in dict(run.operator.settings))
+    ]
+    _plot_scores(plot, trials, runs, lambda run: run.operator.values[axis.parameter])
+    name = f"{axis.family}: {axis.parameter}" if len(trials.families) > 1 else axis.parameter
+    plot.set_xlabel(wrapped(name, 24))
+    if axis.log:
+        log_scale(plot, plot.xaxis)
+    else:
+        plot.locator_params("x", nbins=4)
+
+
+def _in_order(trials: Trials, plot: Axes) -> None:
+    _plot_scores(plot, trials, trials.runs, lambda run: run.number)
+    plot.set(xlabel="trial", xlim=(-0.5, trials.runs[-1].number + 0.5))
+    plot.locator_params("x", integer=True, min_n_ticks=1)
+
+
+def _plot_scores(plot: Axes, trials: Trials, runs: Sequence[Run], x_of: Callable[[Run], float]) -> None:
+    for kind, style in MARKS.items():
+        if not (marked := [run for run in runs if _kind(trials, run) == kind]):
+            continue
+        height = UNSCORED_HEIGHTS.get(kind)
+        heights: list[Any] = [height or trials.score(run) for run in marked]
+        place = plot.get_xaxis_transform() if height else plot.transData
+        plot.plot(list(map(x_of, marked)), heights, linestyle="", label=kind, transform=place, **style)
+    if trials.baseline_score is not None:
+        plot.axhline(trials.baseline_score, color=BASELINE_COLOUR, linewidth=0.9, label=BASELINE, zorder=1)
+    # The band has only dotted edges, since a shaded one would pass for a measured interval.
+    for edge in trials.assumed_band or ():
+        plot.axhline(edge, color=BASELINE_COLOUR, linewidth=0.7, linestyle=":", label="assumed seed noise")
+    plot.set_ylabel(f"validation {metric_name(trials.metric)}")
+    plot.margins(x=0.08)
+    _fit_scores(plot, trials)
+
+
+def _fit_scores(plot: Axes, trials: Trials) -> None:
+    """Give every plot of these trials one y axis, with room above the scores for trials that have none."""
+    scores = [score for run in trials.runs if (score := trials.score(run)) is not None]
+    if not scores:
+        plot.set_yticks([])
+        return
+    low, high = (extreme([*scores, *(trials.assumed_band or ())]) for extreme in (min, max))
+    above = 0.35 if any(run.state in UNSCORED_HEIGHTS for run in trials.runs) else 0.08
+    if 0 < WIDEST_LINEAR_RATIO * low < high:
+        plot.set_ylim(low / (high / low) ** 0.08, high * (high / low) ** above)
+        log_scale(plot, plot.yaxis)
+    else:
+        span = high - low or abs(high) or 1
+        plot.set_ylim(low - 0.08 * span, high + above * span)
+        plot.locator_params("y", nbins=5)
+
+
+def _kind(trials: Trials, run: Run) -> str:
+    if run.state != "complete":
+        return run.state
+    if trials.role(run) == CANDIDATE:
+        return CANDIDATE
+    return "baseline's trial" if trials.is_of_baseline(run) else "trial"

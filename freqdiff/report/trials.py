@@ -1,0 +1,90 @@
+"""A search's trials, finished or not, as the report's plots and tables see them."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from freqdiff.report import words
+from freqdiff.report.figures import metric_name
+from freqdiff.report.result import Axis, Result
+from freqdiff.training.records import Run
+
+BASELINE, CANDIDATE = "baseline", "candidate"
+
+
+@dataclass(frozen=True)
+class Trials:
+    runs: Sequence[Run]
+    metric: str
+    baseline_spec: str
+    candidate_spec: str | None = None  # None until the search has chosen one
+    axes: Sequence[Axis] = ()
+    spread: float | None = None  # the standard deviation across seeds of the candidate's lead, if measured
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        gap = result.duels[0].difference if result.duels else None
+        specs = result.baseline_spec, result.candidate_spec
+        return cls(result.trials, result.metric, *specs, result.axes, gap.spread if gap else None)
+
+    @property
+    def families(self) -> list[str]:
+        """Return the searched families that have had a trial. The first trial is always the baseline's."""
+        return list(dict.fromkeys(run.group for run in self.runs if not self.is_of_baseline(run)))
+
+    @property
+    def candidate_axes(self) -> list[Axis]:
+        family = next((run.group for run in self.runs if self.role(run) == CANDIDATE), None)
+        return [axis for axis in self.axes if axis.family == family]
+
+    @property
+    def baseline_score(self) -> float | None:
+        scores = (self.score(run) for run in self.runs if self.role(run) == BASELINE)
+        return next((score for score in scores if score is not None), None)
+
+    @property
+    def assumed_band(self) -> tuple[float, float] | None:
+        """Return the scores within two seed deviations of the baseline's, if trials vary as tests did."""
+        if (score := self.baseline_score) is None or not self.spread:
+            return None
+        reach = 2 * self.spread
+        if self.metric == "fid":
+            return score * math.exp(-reach), score * math.exp(reach)
+        return score - reach, score + reach
+
+    def score(self, run: Run) -> float | None:
+        return run.final(self.metric)
+
+    def role(self, run: Run) -> str:
+        return {self.candidate_spec: CANDIDATE, self.baseline_spec: BASELINE}.get(run.spec, "")
+
+    def is_of_baseline(self, run: Run) -> bool:
+        """Return whether the run tried the baseline's noise, perhaps under other searched settings."""
+        return run.group == self.runs[0].group
+
+    def ranked(self) -> list[Run]:
+        """Return the trials from best to worst, and then those without a score."""
+        return sorted(self.runs, key=lambda run: math.inf if (score := self.score(run)) is None else score)
+
+    def rows(self) -> list[list[str]]:
+        """Return a header, and then a row for each trial in the order of `ranked`."""
+        body = [[str(run.number), run.spec, self.outcome(run), self.role(run)] for run in self.ranked()]
+        return [["trial", "operator", metric_name(self.metric), "role"], *body]
+
+    def family_rows(self) -> list[list[str]]:
+        """Return a header, and then a row for each family, from the best to the worst."""
+        body = []
+        for family in dict.fromkeys(run.group for run in self.ranked() if not self.is_of_baseline(run)):
+            best, *_ = runs = [run for run in self.ranked() if run.group == family]
+            lost = Counter(self.outcome(run) for run in runs if self.score(run) is None)
+            count = ", ".join([str(len(runs)), *(f"{number} {state}" for state, number in lost.items())])
+            scored = self.score(best) is not None
+            body.append([family, count, *([best.spec, self.outcome(best)] if scored else ["–", "–"])])
+        return [["family", "trials", "best trial", metric_name(self.metric)], *body]
+
+    def outcome(self, run: Run) -> str:
+        if run.state == "complete":
+            return words.figure(self.score(run))
+        return "unfinished" if run.state == "running" else run.state
