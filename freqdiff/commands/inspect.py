@@ -104,7 +104,8 @@ class Inspect(Job):
         return sorted(filter(None, found), key=lambda operator: misfit(operator, power, recipe))
 
     def _write(self, inspection: Inspection, spectrum: Spectrum, out: Path) -> None:
-        from freqdiff.report.plots import inspection_figure, save_figure
+        from freqdiff.report.figures import save_figure
+        from freqdiff.report.plots import inspection_figure
 
         with folder_atomically(out) as draft:
             write_json(draft / "inspection.json", inspection.as_json())
