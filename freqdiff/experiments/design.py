@@ -77,7 +77,7 @@ class Reproduction:
             markup.figure(save_figure(figure, folder / stem), stem, self.caption)
             for stem, figure in self.figures.items()
         ]
-        parts = [markup.columns(figures, [markup.tag("p", note) for note in self.notes])]
+        parts = [markup.columns(figures, [markup.paragraph(note) for note in self.notes])]
         for sheet in self._to_read:
             parts += [markup.tag("h2", sheet.heading), markup.table(*sheet.texts())]
         (folder / PAGE_FILE).write_text(markup.document(self.title, parts), encoding="utf-8")

@@ -8,15 +8,15 @@ from freqdiff.report.trials import Trials
 
 
 def of_seeds(result: Result) -> str:
-    first, tested = result.duels[0], "candidate" if result.trials else "first operator"
+    first, tested = result.duels[0], "candidate" if result.trials else "operator named first"
     lines = [
         f"Each dot is one fresh seed on which both sides were trained. Left of zero, the {tested} scored "
-        "better. The diamond is the mean, and the bar its interval.",
-        f"The dashed line is the margin, a gain of {words.percent(first.margin)}. A bar wholly left of zero "
-        "shows a gain, and one wholly right of the margin rules such a gain out.",
+        "better. The diamond is the mean, and the bar its interval, with an arrow if it runs on.",
+        "A bar wholly left of zero shows a gain. The dashed line is the margin: a bar wholly right of it "
+        f"rules out a gain of {words.percent(first.margin)}.",
     ]
     if any(comparison.diverged for comparison in result.duels):
-        lines.append("A cross is a seed on which a side diverged.")
+        lines.append("A cross is a seed on which either side diverged.")
     if not all(comparison.difference for comparison in result.duels):
         lines.append("A row has no bar if too few seeds finished, or if their scores repeat.")
     return " ".join(lines)
@@ -25,10 +25,10 @@ def of_seeds(result: Result) -> str:
 def of_samples(result: Result) -> str:
     data = result.protocol.images
     assert data
-    real = "before they were corrupted" if data.settings.band.corrupt else "as they were trained on"
+    real = " before their corruption" if data.settings.band.corrupt else ""
     values = " Each channel is in grey, with black to white at ±3 standard deviations."
     return (
-        f"Training images {real}, beside the first samples of each operator's first finished run. "
+        f"Real training images{real}, beside the first samples of each operator's first finished run. "
         "Nothing was picked by eye or by score. Look for gross faults here, and leave small differences to "
         "the scores." + (values if data.dataset.units else "")
     )
@@ -49,7 +49,7 @@ def of_noise(result: Result) -> str:
 def of_forward(result: Result) -> str:
     data = result.protocol.images
     assert data
-    channels = " Up to three channels are shown, one under another." if data.dataset.units else ""
+    channels = " Only the first channel is shown." if data.dataset.units else ""
     return (
         "One training image as each operator noises it, under DDPM's schedule. The rows share one random "
         f"draw, so they differ only in the shape of the noise.{channels}"

@@ -1,24 +1,23 @@
 """Which figures a result has, and the overview that gathers the chief of them."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.metrics.significance import Comparison
 from freqdiff.noise.operator import Operator
 from freqdiff.report import plots
-from freqdiff.report.figures import column_figure, png, save_figure, save_pdf, styled, wrapped
+from freqdiff.report.figures import column_figure, legend_above, png, save_figure, save_pdf, styled
 from freqdiff.report.result import Result
 from freqdiff.report.seed_plot import plot_seeds, seeds_figure
-from freqdiff.report.trial_plots import Panel, panels, trials_figure
+from freqdiff.report.trial_plots import panels, trials_figure
 from freqdiff.report.trials import BASELINE, CANDIDATE, Trials
 
 OVERVIEW_FILE = "overview.png"
 FIGURES = "confirmation", "samples", "noise", "forward", "trials"
+OVERVIEW_INCHES = 7, 1.9
 COMPARISONS_IN_OVERVIEW = 3
 
 
@@ -37,40 +36,37 @@ def write_figures(result: Result, folder: Path) -> dict[str, bytes]:
         samples = {_name(result, spec): path for spec, path in result.samples.items()}
         figures["samples"] = plots.samples_figure(data.dataset.train, data.dataset.units is None, samples)
     # The overview is wide for a screen, where height is scarce, and tall for a paper's column.
-    (folder / OVERVIEW_FILE).write_bytes(png(overview(result, spectrum, wide=True)))
-    save_pdf(overview(result, spectrum, wide=False), (folder / OVERVIEW_FILE).with_suffix(".pdf"))
+    wide = _search_overview(result, spectrum, wide=True) if result.trials else _comparison_overview(result)
+    tall = _search_overview(result, spectrum, wide=False) if result.trials else figures["confirmation"]
+    (folder / OVERVIEW_FILE).write_bytes(png(wide))
+    save_pdf(tall, (folder / OVERVIEW_FILE).with_suffix(".pdf"))
     return {name: save_figure(figure, folder / name) for name, figure in figures.items()}
 
 
 @styled()
-def overview(result: Result, spectrum: Spectrum | None, wide: bool) -> Figure:
-    """Plot the confirmation, the trials and the operators, as far as the result has them."""
-    draws: list[Panel] = [partial(_plot_comparisons, result)] if result.duels else []
-    draws += [partial(_plot_trials, Trials.of(result))] if result.trials else []
-    draws.append(partial(_plot_noise, result, spectrum))
-    figure = Figure(figsize=(7, 1.8), layout="constrained") if wide else column_figure(1.8 * len(draws))
-    shape = (1, len(draws)) if wide else (len(draws), 1)
-    for number, draw in enumerate(draws):
-        draw(figure.add_subplot(*shape, number + 1))
+def _search_overview(result: Result, spectrum: Spectrum | None, wide: bool) -> Figure:
+    """Plot the test against the baseline if there was one, the trials, and the operators."""
+    count = 3 if result.duels else 2
+    figure = Figure(OVERVIEW_INCHES, layout="constrained") if wide else column_figure(1.7 * count)
+    *seeds, trials, noise = figure.subplots(*((1, count) if wide else (count, 1)))
+    if seeds:
+        plot_seeds(seeds[0], result.duels[:1], [f"verdict: {result.verdict.replace('_', ' ')}"])
+    panels(Trials.of(result))[0](trials)
+    plots.weights_over_spectrum(noise, _operators(result), result.protocol.size or plots.SIZE_SHOWN, spectrum)
+    noise.legend(fontsize="small")
+    legend_above(figure, columns=10 if wide else 3, fontsize="small")
     return figure
 
 
-def _plot_comparisons(result: Result, plot: Axes) -> None:
-    shown = result.duels[: 1 if result.trials else COMPARISONS_IN_OVERVIEW]
-    plot_seeds(plot, shown, [wrapped(_title(result, c), 36 if result.trials else 52) for c in shown])
-    part = "" if result.trials or shown == result.duels else f", {len(shown)} of {len(result.duels)} tests"
-    plot.set_title(f"Seeds, interval and margin (dashed){part}")
-
-
-def _plot_trials(trials: Trials, plot: Axes) -> None:
-    panels(trials)[0](plot)
-    plot.set_title("Trials (dotted: assumed seed noise)" if trials.assumed_band else "Trials")
-
-
-def _plot_noise(result: Result, spectrum: Spectrum | None, plot: Axes) -> None:
-    plots.weights_over_spectrum(plot, _operators(result), result.protocol.size or plots.SIZE_SHOWN, spectrum)
-    plot.set_title("Noise")
-    plot.legend(fontsize=6, labelspacing=0.2).set_in_layout(False)
+@styled()
+def _comparison_overview(result: Result) -> Figure:
+    shown = result.duels[:COMPARISONS_IN_OVERVIEW]
+    figure = Figure((OVERVIEW_INCHES[0], 0.7 + 0.55 * len(shown)), layout="constrained")
+    plot_seeds(plot := figure.add_subplot(), shown, [_title(result, comparison) for comparison in shown])
+    if len(shown) < len(result.duels):
+        plot.set_title(f"The first {len(shown)} of {len(result.duels)} comparisons")
+    legend_above(figure, columns=4)
+    return figure
 
 
 def _operators(result: Result) -> Mapping[str, Operator]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import style
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -17,20 +18,25 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 
 TRIAL_COLOUR, CANDIDATE_COLOUR, BASELINE_COLOUR, DATA_COLOUR = "#3b6fb6", "#d9480f", "#5c636a", "#2b8a3e"
 COLUMN_INCHES = 3.25  # A column of ICML or CVPR is this wide, and those of most journals are wider.
-LINE_INCHES = 0.125
+COLUMN_CHARACTERS = 56
+LINE_INCHES = 0.14
 COLUMN_DPI, WIDE_DPI = 220, 140
 STYLE = {
     "pdf.fonttype": 42,  # This is TrueType. Journals refuse matplotlib's default, Type 3.
     "text.parse_math": False,  # A dollar sign in a user's name is only a dollar sign.
-    "font.size": 7,
-    "axes.titlesize": 7,
+    # STIX matches the Times of most papers, and takes a third of the time of DejaVu to embed.
+    "font.family": "STIXGeneral",
+    "font.size": 8.5,
+    "axes.titlesize": "medium",
     "axes.titlepad": 3,
     "axes.linewidth": 0.6,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "figure.titlesize": 7,
+    "figure.titlesize": "medium",
     "legend.frameon": False,
     "legend.columnspacing": 1.0,
+    "legend.labelspacing": 0.25,
+    "legend.borderpad": 0.1,
     "legend.handlelength": 1.5,
     "legend.handletextpad": 0.5,
     "lines.linewidth": 1.2,
@@ -62,24 +68,27 @@ def metric_name(metric: str) -> str:
     return metric.upper() if metric in ("fid", "kid") else metric
 
 
-def legend_above(figure: Figure, columns: int) -> None:
-    """Give the figure one legend, with one entry for each label in any of its plots."""
-    entries = {}
+def legend_above(figure: Figure, columns: int, fontsize: str = "medium") -> None:
+    """Give the figure one legend, with one entry for each label in its plots that have no legend yet."""
+    entries: dict[str, Artist] = {}
     for plot in figure.axes:
-        handles, labels = plot.get_legend_handles_labels()
-        entries.update(zip(labels, handles, strict=True))
+        if not plot.get_legend():
+            handles, labels = plot.get_legend_handles_labels()
+            entries.update(zip(labels, handles, strict=True))
     if entries:
-        figure.legend(entries.values(), entries.keys(), loc="outside upper center", ncols=columns)
+        figure.legend(
+            entries.values(), entries.keys(), loc="outside upper center", ncols=columns, fontsize=fontsize
+        )
 
 
 def log_scale(plot: Axes, axis: Axis) -> None:
     """Give an axis that already has its data a log scale, labelled with plain numbers."""
-    plot.set(**{"xscale" if axis is plot.xaxis else "yscale": "log"})
+    (plot.set_xscale if axis is plot.xaxis else plot.set_yscale)("log")
     low, high = axis.get_view_interval()
-    if high < 10 * low:
+    if high < 5 * low:
         axis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
     else:
-        axis.set_major_locator(LogLocator(subs=(1, 3) if high < 100 * low else (1,)))
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
     axis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
     axis.minorticks_off()
 

@@ -25,11 +25,11 @@ table {border-collapse: collapse; font-size: 0.9em; font-variant-numeric: tabula
 td, th {padding: 0.25em 0.7em; text-align: left; vertical-align: top; border-bottom: 1px solid #e9ecef}
 th {vertical-align: bottom; border-bottom-color: #868e96}
 .number {text-align: right}
-td.number {white-space: nowrap}
+td.number, span {white-space: nowrap}
 .marked {background: #fff4e6; font-weight: 600}
 @media (max-width: 480px) {td, th {padding: 0.25em 0.4em} table {font-size: 0.85em}}
 """
-NUMBER = re.compile(r"[-+]?\d[\d.e+-]*(?: |$)")
+NUMBER = re.compile(r"[-+[]?\d[\d.e+-]*(?:,? |$)")  # also a band, or a mean with its error
 
 
 def document(title: str, parts: Iterable[str], headline: str = "") -> str:
@@ -46,12 +46,16 @@ def tag(name: str, text: object) -> str:
     return f"<{name}>{escape(str(text))}</{name}>"
 
 
+def paragraph(text: str) -> str:
+    return f"<p>{_prose(text)}</p>"
+
+
 def picture(png: bytes, alt: str) -> str:
     return f'<img alt="{escape(alt)}" src="data:image/png;base64,{b64encode(png).decode()}">'
 
 
 def figure(png: bytes, name: str, caption: str) -> str:
-    return f"<figure>{picture(png, name)}{tag('figcaption', caption)}</figure>"
+    return f"<figure>{picture(png, name)}<figcaption>{_prose(caption)}</figcaption></figure>"
 
 
 def columns(*sides: Sequence[str]) -> str:
@@ -85,6 +89,14 @@ def table(header: Sequence[object], *body: Sequence[object], marked: Collection[
 
 
 def _cell(name: str, text: str, is_number: bool) -> str:
-    # An operator's text has no spaces, so on a phone it may break after its colon and commas.
-    breakable = re.sub(r"(?<=[:,])(?=[a-z])", "<wbr>", escape(text))
-    return (f'<{name} class="number">' if is_number else f"<{name}>") + f"{breakable}</{name}>"
+    return (f'<{name} class="number">' if is_number else f"<{name}>") + f"{_breakable(text)}</{name}>"
+
+
+def _prose(text: str) -> str:
+    """Escape text, and keep its lines from breaking inside a percentage or a flag."""
+    return re.sub(r"[-+]?\d[\d.]* %|(?<= )--\w+", r"<span>\g<0></span>", _breakable(text))
+
+
+def _breakable(text: str) -> str:
+    """Escape text, and let an operator in it, which has no spaces, break after its colon and commas."""
+    return re.sub(r"(?<=[:,])(?=[a-z])", "<wbr>", escape(text))

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
@@ -15,12 +16,13 @@ from freqdiff.noise.serialization import OPERATOR_FILE, write_operator
 from freqdiff.report import captions, words
 from freqdiff.report.drawings import FIGURES, OVERVIEW_FILE, write_figures
 from freqdiff.report.latex import latex_table
-from freqdiff.report.markup import columns, document, figure, picture, table, tag, to_copy
+from freqdiff.report.markup import columns, document, figure, paragraph, picture, table, tag, to_copy
 from freqdiff.report.result import CANDIDATE_FILE, Result
 from freqdiff.report.tables import runs_table, write_csv
 from freqdiff.report.trials import Trials
 from freqdiff.schema import yaml_text
 from freqdiff.settings.sections import Settings
+from freqdiff.terminal import some_of
 from freqdiff.training.records import Run
 
 PACKAGES = "freqdiff torch torchvision torchmetrics diffusers ray optuna mlflow numpy pillow".split()  # noqa: SIM905
@@ -83,31 +85,36 @@ def trial_section(trials: Trials, plot: bytes, measured: str) -> list[str]:
     tables = [table(*trials.family_rows())] if len(trials.families) > 1 else []
     marked = [place for place, run in enumerate(trials.ranked()) if trials.role(run)]
     tables += [table(*trials.rows(), marked=marked), tag("small", measured)]
-    causes = [tag("p", f"Trial {run.number} {run.state}: {run.error}") for run in trials.runs if run.error]
     drawn = figure(plot, "trials", captions.of_trials(trials))
-    return [tag("h2", "Trials"), columns([drawn, *causes], tables)]
+    return [tag("h2", "Trials"), columns([drawn], tables), *causes(trials.runs)]
+
+
+def causes(runs: Sequence[Run]) -> list[str]:
+    """Return a paragraph for each distinct error, which names the runs that it ended."""
+    ended: dict[str, list[str]] = {}
+    for run in runs:
+        if run.error:
+            # An objective's error may quote the address of a server, with its login.
+            error = re.sub(r"[\w+]+://\S+", lambda uri: words.without_secrets(uri[0]), run.error)
+            ended.setdefault(f"{run.state}: {error}", []).append(f"{run.role} {run.number}")
+    return [paragraph(f"{some_of(names).capitalize()} {cause}") for cause, names in ended.items()]
 
 
 def _page(result: Result, pictures: Mapping[str, bytes]) -> str:
-    def drawn(name: str, caption: Callable[[Result], str]) -> list[str]:
-        return [figure(pictures[name], name, caption(result))] if name in pictures else []
+    def section(title: str, name: str, caption: Callable[[Result], str]) -> list[str]:
+        return [tag("h2", title), figure(pictures[name], name, caption(result))] if name in pictures else []
 
-    def section(title: str, parts: list[str]) -> list[str]:
-        return [tag("h2", title), *parts] if parts else []
-
-    parts = [
-        *_answer(result),
-        tag("h2", "Confirmation"),
-        columns(drawn("confirmation", captions.of_seeds), _evidence(result)),
-        columns(
-            section("Samples", drawn("samples", captions.of_samples))
-            + section("The forward process", drawn("forward", captions.of_forward)),
-            section("The noise", drawn("noise", captions.of_noise)),
-        ),
+    confirmation = section("Confirmation", "confirmation", captions.of_seeds) or [tag("h2", "Confirmation")]
+    sections = [
+        confirmation + _evidence(result),
+        section("Samples", "samples", captions.of_samples),
+        section("The noise", "noise", captions.of_noise),
+        section("The forward process", "forward", captions.of_forward),
     ]
+    parts = [*_answer(result), columns(*sections)]
     if result.trials:
         parts += trial_section(Trials.of(result), pictures["trials"], words.measured(result, "validation"))
-    title = f"{result.protocol.subject}, {result.protocol.budget} ({result.name})"
+    title = f"{result.name}: {result.protocol.subject}, {result.protocol.budget}"
     return document(title, parts, _headline(result))
 
 
@@ -133,5 +140,5 @@ def _answer(result: Result) -> list[str]:
 
 
 def _evidence(result: Result) -> list[str]:
-    sentences = [tag("p", line) for line in words.evidence(result) if line not in result.notes]
+    sentences = [paragraph(line) for line in words.evidence(result) if line not in result.notes]
     return sentences + ([tag("small", words.measured(result, "test"))] if result.duels else [])

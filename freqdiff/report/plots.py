@@ -10,7 +10,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from freqdiff.data.bands import to_signal
@@ -23,6 +23,7 @@ from freqdiff.noise.schedule import sigma_of_timestep
 from freqdiff.report.figures import (
     BASELINE_COLOUR,
     CANDIDATE_COLOUR,
+    COLUMN_CHARACTERS,
     COLUMN_INCHES,
     DATA_COLOUR,
     LINE_INCHES,
@@ -42,7 +43,6 @@ SIZE_SHOWN = 32, 32  # Weights are drawn at this size when a user's objective do
 FORWARD_TIMESTEPS = 0, 50, 100, 200, 350, 500, 999
 CHALLENGER_COLOURS = CANDIDATE_COLOUR, TRIAL_COLOUR, "#862e9c", "#e6a700", "#0b9aa8", "#c2255c"
 ROWS_SHOWN, COLUMNS_SHOWN = 6, 4  # of each grid of samples
-COLUMN_CHARACTERS = 54
 
 
 @styled()
@@ -50,7 +50,7 @@ def weights_png(operator: Operator, size: Size | None) -> bytes:
     """Return a PNG of w in the frequency plane, its radial profile and a noise draw, at the last timestep."""
     w = operator.weights(*size or SIZE_SHOWN)
     figure = Figure(figsize=(5.7, 2))
-    figure.subplots_adjust(left=0.02, right=0.98, top=0.78, bottom=0.18)
+    figure.subplots_adjust(left=0.02, right=0.98, top=0.78, bottom=0.2)
     plane, profile, draw = figure.subplots(1, 3, width_ratios=[1, 1.5, 1])
     _show_plane(plane, w, "w, DC in the centre")
     profile.plot(*radial_profile(w), color=CANDIDATE_COLOUR)
@@ -68,7 +68,7 @@ def noise_figure(operators: Mapping[str, Operator], size: Size, spectrum: Spectr
     """Plot each operator's w over the data's spectrum. The last operator is the baseline."""
     # A user's own weights need not be radial, so the mean over a ring may hide what was searched.
     own = {name: op for name, op in operators.items() if op.family == CustomOperator.family}
-    heights = [2 + 1.3 * LINE_INCHES * len(operators), *([1.3] if own else [])]
+    heights = [1.5 + 1.3 * LINE_INCHES * len(operators), *([1.3] if own else [])]
     figure = column_figure(sum(heights))
     cells = figure.add_gridspec(len(heights), max(1, len(own)), height_ratios=heights)
     weights_over_spectrum(figure.add_subplot(cells[0, :]), operators, size, spectrum)
@@ -142,15 +142,9 @@ def forward_process(operators: Mapping[str, Operator], image: np.ndarray) -> Fig
 
 
 def filmstrip(frames: Tensor, pictures: bool) -> Image.Image:
-    """Put (T, C, H, W) frames in a row. Channels that are not colours go one under another."""
-    tiles = [np.asarray(frame.convert("RGB")) for frame in viewable(frames, pictures)]
-    if not pictures:  # `viewable` sets them side by side, one pixel apart.
-        gapped = [np.pad(tile, [(0, 0), (0, 1), (0, 0)]) for tile in tiles]
-        channels = gapped[0].shape[1] // (frames.shape[3] + 1)
-        tiles = [np.vstack(np.hsplit(tile, channels)[:3])[:, :-1] for tile in gapped]
-    return Image.fromarray(
-        np.hstack([np.pad(t, [(0, 0), (1, 1), (0, 0)], constant_values=255) for t in tiles])
-    )
+    """Put (T, C, H, W) frames in a row. Of channels that are not colours, only the first is shown."""
+    tiles = (frame.convert("RGB") for frame in viewable(frames if pictures else frames[:, :1], pictures))
+    return Image.fromarray(np.hstack([ImageOps.expand(tile, (1, 0), "white") for tile in tiles]))
 
 
 def label_timesteps(plot: Axes) -> None:

@@ -13,6 +13,7 @@ from freqdiff.report import words
 from freqdiff.report.figures import (
     BASELINE_COLOUR,
     CANDIDATE_COLOUR,
+    COLUMN_CHARACTERS,
     DATA_COLOUR,
     LINE_INCHES,
     TRIAL_COLOUR,
@@ -31,7 +32,7 @@ FARTHEST_REACH = 4
 
 @styled()
 def seeds_figure(comparisons: Sequence[Comparison], titles: Sequence[str]) -> Figure:
-    titles = [wrapped(title, 52) for title in titles]
+    titles = [wrapped(title, COLUMN_CHARACTERS) for title in titles]
     figure = column_figure(0.75 + LINE_INCHES * sum(_lines(title) + ROW_LINES for title in titles))
     plot_seeds(figure.add_subplot(), comparisons, titles)
     legend_above(figure, columns=4)
@@ -109,4 +110,4 @@ def _shown(comparison: Comparison, difference: float) -> float:
 
 
 def _lines(text: str) -> int:
-    return text.count("\n") + 1
+    return len(text.splitlines())

@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from freqdiff.report.figures import (
     BASELINE_COLOUR,
@@ -32,7 +33,8 @@ MARKS: dict[str, dict[str, Any]] = {
     "failed": {"marker": "v", "color": "black", "markerfacecolor": "none", "markeredgewidth": 0.8},
 }
 # A trial without a score is drawn above all the scores, at this share of the plot's height.
-UNSCORED_HEIGHTS = {"diverged": 0.96, "failed": 0.89}
+UNSCORED_HEIGHTS = {"diverged": 0.95, "failed": 0.89}
+UNSCORED_FROM, UNSCORED_MIDDLE = 0.84, 0.92
 WIDEST_LINEAR_RATIO = 5
 
 
@@ -57,10 +59,9 @@ def trials_figure(trials: Trials) -> Figure:
 
 def panels(trials: Trials) -> list[Panel]:
     """Return the functions that each draw one plot, with the most general first."""
-    first: list[Panel] = [partial(_by_family, trials)] if len(trials.families) > 1 else []
-    return first + [partial(_against, trials, axis) for axis in trials.candidate_axes] or [
-        partial(_in_order, trials)
-    ]
+    found: list[Panel] = [partial(_by_family, trials)] if len(trials.families) > 1 else []
+    found += [partial(_against, trials, axis) for axis in trials.candidate_axes]
+    return found or [partial(_in_order, trials)]
 
 
 def _by_family(trials: Trials, plot: Axes) -> None:
@@ -110,24 +111,25 @@ def _plot_scores(plot: Axes, trials: Trials, runs: Sequence[Run], x_of: Callable
         heights: list[Any] = [height or trials.score(run) for run in marked]
         place = plot.get_xaxis_transform() if height else plot.transData
         plot.plot(list(map(x_of, marked)), heights, linestyle="", label=kind, transform=place, **style)
+    line: dict[str, Any] = {"color": BASELINE_COLOUR, "linewidth": 0.9, "label": BASELINE, "zorder": 1}
     if trials.baseline_score is not None:
-        plot.axhline(trials.baseline_score, color=BASELINE_COLOUR, linewidth=0.9, label=BASELINE, zorder=1)
+        plot.axhline(trials.baseline_score, **line)
+    elif any(trials.role(run) == BASELINE and run.state in UNSCORED_HEIGHTS for run in trials.runs):
+        plot.plot([0, 1], [UNSCORED_MIDDLE] * 2, transform=plot.transAxes, **line)
     # The band has only dotted edges, since a shaded one would pass for a measured interval.
     for edge in trials.assumed_band or ():
         plot.axhline(edge, color=BASELINE_COLOUR, linewidth=0.7, linestyle=":", label="assumed seed noise")
     plot.set_ylabel(f"validation {metric_name(trials.metric)}")
     plot.margins(x=0.08)
-    _fit_scores(plot, trials)
+    _fit_scores(plot, trials, [*runs, *filter(trials.is_of_baseline, trials.runs)])
 
 
-def _fit_scores(plot: Axes, trials: Trials) -> None:
-    """Give every plot of these trials one y axis, with room above the scores for trials that have none."""
-    scores = [score for run in trials.runs if (score := trials.score(run)) is not None]
-    if not scores:
-        plot.set_yticks([])
-        return
-    low, high = (extreme([*scores, *(trials.assumed_band or ())]) for extreme in (min, max))
-    above = 0.35 if any(run.state in UNSCORED_HEIGHTS for run in trials.runs) else 0.08
+def _fit_scores(plot: Axes, trials: Trials, runs: Sequence[Run]) -> None:
+    """Fit the y axis to the runs' scores, with a strip above them if any run has none."""
+    scores = [score for run in runs if (score := trials.score(run)) is not None]
+    has_strip = any(run.state in UNSCORED_HEIGHTS for run in runs)
+    low, high = (extreme([*scores, *(trials.assumed_band or ())], default=0) for extreme in (min, max))
+    above = 0.32 if has_strip else 0.08
     if 0 < WIDEST_LINEAR_RATIO * low < high:
         plot.set_ylim(low / (high / low) ** 0.08, high * (high / low) ** above)
         log_scale(plot, plot.yaxis)
@@ -135,6 +137,19 @@ def _fit_scores(plot: Axes, trials: Trials) -> None:
         span = high - low or abs(high) or 1
         plot.set_ylim(low - 0.08 * span, high + above * span)
         plot.locator_params("y", nbins=5)
+    if has_strip or not scores:
+        _label_strip(plot, has_scores=bool(scores))
+
+
+def _label_strip(plot: Axes, has_scores: bool) -> None:
+    """Set the top of the plot apart and take the numbers off it, so that no failure is read as a score."""
+    plot.add_artist(
+        Rectangle((0, UNSCORED_FROM), 1, 1, transform=plot.transAxes, color="#f1f3f5", linewidth=0, zorder=0)
+    )
+    to_score = (plot.transScale + plot.transLimits).inverted().transform
+    bottom, edge, middle = (to_score((0, share))[1] for share in (0, UNSCORED_FROM, UNSCORED_MIDDLE))
+    ticks = [tick for tick in plot.get_yticks() if has_scores and bottom <= tick < edge]
+    plot.set_yticks([*ticks, middle], [*(f"{round(tick, 12):g}" for tick in ticks), "none"])
 
 
 def _kind(trials: Trials, run: Run) -> str:

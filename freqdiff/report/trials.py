@@ -1,7 +1,6 @@
 """A search's trials, finished or not, as the report's plots and tables see them."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -18,7 +17,7 @@ BASELINE, CANDIDATE = "baseline", "candidate"
 class Trials:
     runs: Sequence[Run]
     metric: str
-    baseline_spec: str
+    baseline_spec: str | None  # None if an unfinished search has lost the baseline's trial
     candidate_spec: str | None = None  # None until the search has chosen one
     axes: Sequence[Axis] = ()
     spread: float | None = None  # the standard deviation across seeds of the candidate's lead, if measured
@@ -62,7 +61,7 @@ class Trials:
 
     def is_of_baseline(self, run: Run) -> bool:
         """Return whether the run tried the baseline's noise, perhaps under other searched settings."""
-        return run.group == self.runs[0].group
+        return run.group == self.runs[0].group and self.baseline_spec is not None
 
     def ranked(self) -> list[Run]:
         """Return the trials from best to worst, and then those without a score."""
@@ -70,7 +69,9 @@ class Trials:
 
     def rows(self) -> list[list[str]]:
         """Return a header, and then a row for each trial in the order of `ranked`."""
-        body = [[str(run.number), run.spec, self.outcome(run), self.role(run)] for run in self.ranked()]
+        body = [
+            [str(run.number), run.spec, outcome(run, self.metric), self.role(run)] for run in self.ranked()
+        ]
         return [["trial", "operator", metric_name(self.metric), "role"], *body]
 
     def family_rows(self) -> list[list[str]]:
@@ -78,13 +79,14 @@ class Trials:
         body = []
         for family in dict.fromkeys(run.group for run in self.ranked() if not self.is_of_baseline(run)):
             best, *_ = runs = [run for run in self.ranked() if run.group == family]
-            lost = Counter(self.outcome(run) for run in runs if self.score(run) is None)
-            count = ", ".join([str(len(runs)), *(f"{number} {state}" for state, number in lost.items())])
-            scored = self.score(best) is not None
-            body.append([family, count, *([best.spec, self.outcome(best)] if scored else ["–", "–"])])
-        return [["family", "trials", "best trial", metric_name(self.metric)], *body]
+            lost = sum(run.state in ("diverged", "failed") for run in runs)
+            top = ["–", "–"] if self.score(best) is None else [best.spec, outcome(best, self.metric)]
+            body.append([family, str(len(runs)), str(lost), *top])
+        return [["family", "trials", "failed or diverged", "best trial", metric_name(self.metric)], *body]
 
-    def outcome(self, run: Run) -> str:
-        if run.state == "complete":
-            return words.figure(self.score(run))
-        return "unfinished" if run.state == "running" else run.state
+
+def outcome(run: Run, metric: str) -> str:
+    """Return a run's score, or in one word why it has none."""
+    if run.state == "complete":
+        return words.figure(run.final(metric))
+    return "unfinished" if run.state == "running" else run.state

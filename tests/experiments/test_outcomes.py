@@ -1,11 +1,13 @@
 """What each experiment makes of scores that the test chooses."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from scipy import stats
 
 from freqdiff.experiments import paper
+from freqdiff.experiments.forward import Figure2
 from freqdiff.experiments.selective import Table2
 from freqdiff.experiments.sweep import Figure3, Table1, holm, welch_p_value
 from freqdiff.metrics.significance import Scores
@@ -13,6 +15,7 @@ from freqdiff.noise.serialization import parse_operator
 from freqdiff.report.tables import records
 from freqdiff.training.protocol import Protocol
 from freqdiff.training.records import Run
+from tests.report.reading import assert_fits_a_journal, captions, tables
 from tests.support import tiny_settings
 
 SEED_FACTORS = 0.99, 1.0, 1.01
@@ -86,6 +89,22 @@ def test_table_2_measures_the_excess_and_reports_a_control_that_wins(protocol):
 def test_no_share_is_given_of_an_excess_that_is_only_noise(protocol):
     found = outcome(Table2(["0.5:0.6"]), protocol, lambda arm, _: 10.05 if arm.group else 10)
     assert records(found.sheets)[0]["control_excess_removed_percent"] is None
+
+
+@pytest.mark.parametrize("experiment", [Figure2(), Table1(), Table2(["0.5:0.6"])], ids=lambda kind: kind.name)
+def test_each_experiment_writes_a_captioned_figure_for_a_journal(protocol, tmp_path, experiment):
+    found = replace(outcome(experiment, protocol, lambda *_: 110.3), folder=tmp_path)
+    found.write(experiment.name, [])
+    page, (stem,) = (tmp_path / "report.html").read_text(), found.figures
+    assert captions(page)[stem] == found.caption != ""
+    assert tables(page) == [sheet.texts()[1:] for sheet in found.sheets if sheet.heading]
+    assert_fits_a_journal(tmp_path / f"{stem}.pdf")
+
+
+def test_a_sweeps_figure_marks_what_diverged(protocol):
+    found = outcome(Table1(), protocol, lambda arm, _: None if arm.spec.endswith("0.9") else 10)
+    crosses = [line for line in found.figures["table1"].axes[0].lines if line.get_marker() == "x"]
+    assert [list(line.get_xdata()) for line in crosses] == [[0.9]]
 
 
 def test_the_tests_are_scipys_and_holms():
