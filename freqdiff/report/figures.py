@@ -21,6 +21,12 @@ COLUMN_INCHES = 3.25  # A column of ICML or CVPR is this wide, and those of most
 COLUMN_CHARACTERS = 56
 LINE_INCHES = 0.14
 COLUMN_DPI, WIDE_DPI = 220, 140
+DOT: dict[str, Any] = {
+    "marker": "o",
+    "color": TRIAL_COLOUR,
+    "markeredgecolor": "white",
+    "markeredgewidth": 0.3,
+}
 STYLE = {
     "pdf.fonttype": 42,  # This is TrueType. Journals refuse matplotlib's default, Type 3.
     "text.parse_math": False,  # A dollar sign in a user's name is only a dollar sign.
@@ -40,7 +46,7 @@ STYLE = {
     "legend.handlelength": 1.5,
     "legend.handletextpad": 0.5,
     "lines.linewidth": 1.2,
-    "lines.markersize": 4,
+    "lines.markersize": 4.5,
     "xtick.major.size": 2.5,
     "ytick.major.size": 2.5,
 }

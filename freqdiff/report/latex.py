@@ -42,11 +42,11 @@ def latex_table(result: Result) -> str:
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{_escaped(_caption(result))}}}",
-        r"\footnotesize",
+        r"\smallskip\footnotesize",
         r"\setlength{\tabcolsep}{3pt}",
-        r"\begin{tabular}{@{}p{0.33\linewidth}rrr@{}}",
+        r"\begin{tabular}{@{}p{0.31\linewidth}rp{0.32\linewidth}r@{}}",
         r"\toprule",
-        _row("Operator", [metric_name(result.metric), "Interval", "Seeds"]),
+        _row("Operator", metric_name(result.metric), "Interval", "Seeds"),
     ]
     for comparison in result.duels:
         sides = comparison.challenger, comparison.rival
@@ -70,8 +70,8 @@ def _caption(result: Result) -> str:
 def _side(comparison: Comparison, side: Scores) -> str:
     ends = _mean_interval(comparison, side)
     mean = _number(words.figure(side.mean)) if side.scores else "diverged"
-    seeds = f"{side.seeds} of {comparison.seeds}" if side.diverged else str(side.seeds)
-    return _row(side.operator, [mean, _interval([words.figure(end) for end in ends or ()]), seeds])
+    seeds = f"{side.seeds}/{comparison.seeds}" if side.diverged else str(side.seeds)
+    return _row(side.operator, mean, _interval([words.figure(end) for end in ends or ()]), seeds)
 
 
 def _mean_interval(comparison: Comparison, side: Scores) -> tuple[float, float] | None:
@@ -86,12 +86,9 @@ def _mean_interval(comparison: Comparison, side: Scores) -> tuple[float, float] 
 
 
 def _change(comparison: Comparison) -> str:
-    estimate, ends = "--", []
-    if gap := comparison.difference:
-        estimate, *ends = (change_text(comparison.metric, v) for v in (gap.estimate, gap.low, gap.high))
-        estimate = _number(estimate)
-    pairs = sum(None not in pair for pair in comparison.by_seed)
-    return _row(f"Change: {comparison.verdict.replace('_', ' ')}", [estimate, _interval(ends), str(pairs)])
+    gap, title = comparison.difference, f"Change: {comparison.verdict.replace('_', ' ')}"
+    texts = [change_text(comparison.metric, v) for v in (gap.estimate, gap.low, gap.high)] if gap else []
+    return _row(title, _number(texts[0]) if gap else "--", _interval(texts[1:]), str(len(comparison._pairs)))
 
 
 def _interval(ends: Sequence[str]) -> str:
@@ -103,10 +100,10 @@ def _number(text: str) -> str:
     return "$" + re.sub(r"e([-+])0?(\d+)", r"\\mathrm{e}{\1\2}", text).replace(" %", r"\,\%") + "$"
 
 
-def _row(title: str, cells: Sequence[str]) -> str:
+def _row(title: str, mean: str, interval: str, seeds: str) -> str:
     # An operator's text has no spaces, so it needs places to break.
-    breakable = r"\allowbreak{}".join(map(_escaped, re.findall(r"[^:,]{1,16}[:,]?|[:,]", title)))
-    return " & ".join([rf"\raggedright\hangindent=1em {breakable}", *cells]) + r" \\"
+    breakable = r"\allowbreak{}".join(map(_escaped, re.findall(r"[^:,]{1,14}[:,]?|[:,]", title)))
+    return rf"\raggedright\hangindent=0.5em {breakable} & {mean} & \raggedleft {interval} & {seeds} \\"
 
 
 def _escaped(text: str) -> str:

@@ -94,10 +94,14 @@ def causes(runs: Sequence[Run]) -> list[str]:
     ended: dict[str, list[str]] = {}
     for run in runs:
         if run.error:
-            # An objective's error may quote the address of a server, with its login.
-            error = re.sub(r"[\w+]+://\S+", lambda uri: words.without_secrets(uri[0]), run.error)
-            ended.setdefault(f"{run.state}: {error}", []).append(f"{run.role} {run.number}")
+            cause = f"{run.state}: {without_logins(run.error)}"
+            ended.setdefault(cause, []).append(f"{run.role} {run.number}")
     return [paragraph(f"{some_of(names).capitalize()} {cause}") for cause, names in ended.items()]
+
+
+def without_logins(error: str) -> str:
+    """Return an error's text without the password or token in any address that it quotes."""
+    return re.sub(r"[\w+]+://\S+", lambda uri: words.without_secrets(uri[0]), error)
 
 
 def _page(result: Result, pictures: Mapping[str, bytes]) -> str:
@@ -134,8 +138,9 @@ def _answer(result: Result) -> list[str]:
     notes = [tag("aside", note) for note in result.notes]
     if not result.trials:
         return notes
-    # The store is out of reach for someone who was sent only this folder.
-    loading = f"Load it in Python. Away from this store, load the report's {OPERATOR_FILE} instead."
+    loading = "Load it in Python."
+    if result.best_spec:
+        loading += f" Away from the store, or if a later search has moved best, use {OPERATOR_FILE}."
     return [to_copy([("The operator to use", result.chosen_spec), (loading, result.loading_text)]), *notes]
 
 

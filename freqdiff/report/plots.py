@@ -144,7 +144,8 @@ def forward_process(operators: Mapping[str, Operator], image: np.ndarray) -> Fig
 def filmstrip(frames: Tensor, pictures: bool) -> Image.Image:
     """Put (T, C, H, W) frames in a row. Of channels that are not colours, only the first is shown."""
     tiles = (frame.convert("RGB") for frame in viewable(frames if pictures else frames[:, :1], pictures))
-    return Image.fromarray(np.hstack([ImageOps.expand(tile, (1, 0), "white") for tile in tiles]))
+    framed = [np.asarray(ImageOps.expand(tile, (1, 0), "white")) for tile in tiles]
+    return Image.fromarray(np.hstack(framed))
 
 
 def label_timesteps(plot: Axes) -> None:

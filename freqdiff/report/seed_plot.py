@@ -15,8 +15,8 @@ from freqdiff.report.figures import (
     CANDIDATE_COLOUR,
     COLUMN_CHARACTERS,
     DATA_COLOUR,
+    DOT,
     LINE_INCHES,
-    TRIAL_COLOUR,
     column_figure,
     legend_above,
     metric_name,
@@ -62,8 +62,7 @@ def _plot_row(plot: Axes, comparison: Comparison, top: float, limits: tuple[floa
     # Each seed has a height of its own, so that equal differences do not hide each other.
     heights, changes = np.linspace(top + 0.5, top + 1.6, comparison.seeds), _changes(comparison)
     if not (lost := np.isnan(changes)).all():
-        dots = {"color": TRIAL_COLOUR, "markeredgecolor": "white", "markeredgewidth": 0.3}
-        plot.plot(changes[~lost], heights[~lost], "o", label="seed", markersize=4.5, **dots)
+        plot.plot(changes[~lost], heights[~lost], linestyle="", label="seed", **DOT)
     if lost.any():
         edge = 0.98 - 0.035 * np.arange(lost.sum()) * min(1, 4 / lost.sum())
         place = plot.get_yaxis_transform()

@@ -12,7 +12,7 @@ from matplotlib.patches import Rectangle
 from freqdiff.report.figures import (
     BASELINE_COLOUR,
     CANDIDATE_COLOUR,
-    TRIAL_COLOUR,
+    DOT,
     column_figure,
     legend_above,
     log_scale,
@@ -26,7 +26,7 @@ from freqdiff.training.records import Run
 
 Panel = Callable[[Axes], None]
 MARKS: dict[str, dict[str, Any]] = {
-    "trial": {"marker": "o", "color": TRIAL_COLOUR, "markeredgecolor": "white", "markeredgewidth": 0.3},
+    "trial": DOT,
     "baseline's trial": {"marker": "s", "color": BASELINE_COLOUR, "markersize": 3.5},
     CANDIDATE: {"marker": "*", "color": CANDIDATE_COLOUR, "markersize": 9},
     "diverged": {"marker": "x", "color": "black"},

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from freqdiff.report.figures import metric_name, png
 from freqdiff.report.markup import document, paragraph, table, tag
-from freqdiff.report.page import causes, trial_section
+from freqdiff.report.page import causes, trial_section, without_logins
 from freqdiff.report.trial_plots import trials_figure
 from freqdiff.report.trials import Trials, outcome
 from freqdiff.training.records import Run
@@ -12,7 +12,7 @@ from freqdiff.training.records import Run
 
 def unfinished_page(name: str, lines: Sequence[str], runs: Sequence[Run], metric: str) -> str:
     """Return a page that opens on the first of `lines`, and then shows the runs so far."""
-    parts = [paragraph(line) for line in lines[1:]]
+    parts = [paragraph(without_logins(line)) for line in lines[1:]]
     if searched := sorted((run for run in runs if run.role == "trial"), key=lambda run: run.number):
         trials = Trials(searched, metric, searched[0].spec if searched[0].number == 0 else None)
         parts += trial_section(

@@ -63,5 +63,5 @@ def test_the_table_compiles_within_a_column_whatever_the_names(protocol, tmp_pat
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stdout
-    assert not re.search(r"Overfull \\hbox.*\n ?\[\] ?\n", done.stdout), done.stdout
+    assert "Overfull" not in done.stdout, done.stdout
     assert b"/Type3" not in (tmp_path / "paper.pdf").read_bytes()

@@ -15,11 +15,12 @@ import freqdiff
 from freqdiff.report.page import write_report
 from freqdiff.report.tables import write_csv
 from freqdiff.report.unfinished import unfinished_page
+from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.protocol import ObjectiveProtocol
 from tests.report.reading import assert_fits_a_journal, captions, tables, texts
 from tests.report.results import CANDIDATE, OTHER_FAMILIES, TRIALS, WIN, comparison, result_of, trial_runs
 from tests.stand_ins import without_ray
-from tests.support import tiny_settings
+from tests.support import ROOT, tiny_settings
 from tests.tracking.chosen_scores import TINY, ChosenScores
 
 LOSS = [pair[::-1] for pair in WIN]
@@ -163,11 +164,19 @@ def test_a_comparison_opens_on_its_winners(protocol, tmp_path):
 )
 def test_a_search_without_a_verdict_shows_what_ran(outcomes):
     runs = trial_runs([(*trial[:2], outcome) for trial, outcome in zip(TRIALS, outcomes, strict=False)])
-    page = unfinished_page("mine", ["It <failed>.", "Run it again."], runs, "fid")
+    page = unfinished_page("mine", ["It <failed>.", "No s3://me:secret@host"], runs, "fid")
+    assert texts(page, "p")[0] == "No s3://host"
     assert texts(page, "h1") == ["It <failed>."]
     shown = [re.sub(r"\.0$", "", str(outcome)).replace("running", "unfinished") for outcome in outcomes]
     assert [row[2] for table in tables(page) for row in table] == shown
     assert list(captions(page)) == (["trials"] if runs else [])
+
+
+def test_the_runs_of_the_first_release_make_a_page():
+    ledger = Ledger.read(next((ROOT / "tests/stored/version-1/searches").iterdir()))
+    *_, trials, seeds = tables(unfinished_page("old", ["No verdict."], list(ledger.runs.values()), "fid"))
+    assert (len(trials), len(seeds)) == (5, 4)
+    assert [row[1] for row in trials if row[3]] == ["white"]
 
 
 def test_a_spreadsheet_runs_no_name_as_a_formula(tmp_path):
