@@ -1,5 +1,6 @@
 """The sentences under the report's figures, which say how to read each one."""
 
+from freqdiff.noise.custom import CustomOperator
 from freqdiff.report import words
 from freqdiff.report.figures import metric_name
 from freqdiff.report.plots import SIZE_SHOWN
@@ -41,6 +42,8 @@ def of_noise(result: Result) -> str:
         lines.append(
             "Green is the images' own amplitude. The higher a line is over it, the sooner that detail drowns."
         )
+    if any(operator.family == CustomOperator.family for operator in result.compared.values()):
+        lines.append("The square shows your own weights at every frequency, and brighter is more noise.")
     if not result.protocol.size:
         lines.append("The objective gives no image size, so {}×{} is assumed.".format(*SIZE_SHOWN))
     return " ".join(lines)

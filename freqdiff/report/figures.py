@@ -19,7 +19,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 TRIAL_COLOUR, CANDIDATE_COLOUR, BASELINE_COLOUR, DATA_COLOUR = "#3b6fb6", "#d9480f", "#5c636a", "#2b8a3e"
 COLUMN_INCHES = 3.25  # A column of ICML or CVPR is this wide, and those of most journals are wider.
 COLUMN_CHARACTERS = 56
-LINE_INCHES = 0.14
+LINE_INCHES, LINE_SPACING = 0.14, 1.1
 COLUMN_DPI, WIDE_DPI = 220, 140
 DOT: dict[str, Any] = {
     "marker": "o",
@@ -94,14 +94,15 @@ def log_scale(plot: Axes, axis: Axis) -> None:
     if high < 5 * low:
         axis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
     else:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+        between = (1, 3) if axis is plot.xaxis else (1, 2, 5)  # Labels in a row need more room.
+        axis.set_major_locator(LogLocator(subs=between if high < 100 * low else (1,)))
     axis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
     axis.minorticks_off()
 
 
 def show(plot: Axes, pixels: np.ndarray, title: str, **colours: Any) -> None:
     plot.imshow(pixels, interpolation="none", **colours)  # A PDF then holds the very pixels.
-    plot.set_title(title)
+    plot.set_title(title, linespacing=LINE_SPACING)
     plot.set_axis_off()
 
 

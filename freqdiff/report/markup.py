@@ -36,9 +36,10 @@ def document(title: str, parts: Iterable[str], headline: str = "") -> str:
     """Return a whole page. It opens on its `headline`, under a small title, or else on the title."""
     head = [
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta name="description" content="{escape(headline or title)}">',
         f"{tag('title', title)}<style>{STYLE}</style>",
     ]
-    opening = [tag("small", title), tag("h1", headline)] if headline else [tag("h1", title)]
+    opening = [tag("small", title), f"<h1>{_breakable(headline)}</h1>"] if headline else [tag("h1", title)]
     return "\n".join(['<!doctype html>\n<html lang="en">', *head, *opening, *parts, "</html>\n"])
 
 

@@ -68,14 +68,15 @@ def noise_figure(operators: Mapping[str, Operator], size: Size, spectrum: Spectr
     """Plot each operator's w over the data's spectrum. The last operator is the baseline."""
     # A user's own weights need not be radial, so the mean over a ring may hide what was searched.
     own = {name: op for name, op in operators.items() if op.family == CustomOperator.family}
-    heights = [1.5 + 1.3 * LINE_INCHES * len(operators), *([1.3] if own else [])]
+    across = 2 if max(map(len, operators)) < COLUMN_CHARACTERS // 3 else 1
+    heights = [1.8 + 1.3 * LINE_INCHES * (len(operators) + 1) / across, *([1.3] if own else [])]
     figure = column_figure(sum(heights))
     cells = figure.add_gridspec(len(heights), max(1, len(own)), height_ratios=heights)
     weights_over_spectrum(figure.add_subplot(cells[0, :]), operators, size, spectrum)
     for column, (name, operator) in enumerate(own.items()):
         title = wrapped(f"{name}, DC in the centre", COLUMN_CHARACTERS // len(own))
         _show_plane(figure.add_subplot(cells[1, column]), operator.weights(*size), title)
-    legend_above(figure, columns=3 if max(map(len, operators)) < 15 else 1)
+    legend_above(figure, columns=across)
     return figure
 
 

@@ -17,6 +17,7 @@ from freqdiff.report.figures import (
     DATA_COLOUR,
     DOT,
     LINE_INCHES,
+    LINE_SPACING,
     column_figure,
     legend_above,
     metric_name,
@@ -43,7 +44,7 @@ def plot_seeds(plot: Axes, comparisons: Sequence[Comparison], titles: Sequence[s
     """Draw one row for each comparison, under its title. The y axis counts lines of text, downwards."""
     limits, top = _limits(comparisons), 0.0
     for comparison, title in zip(comparisons, titles, strict=True):
-        plot.text(0, top, title, transform=plot.get_yaxis_transform(), va="top")
+        plot.text(0, top, title, transform=plot.get_yaxis_transform(), va="top", linespacing=LINE_SPACING)
         top += _lines(title)
         _plot_row(plot, comparison, top, limits)
         top += ROW_LINES

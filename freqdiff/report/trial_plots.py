@@ -89,8 +89,7 @@ def _against(trials: Trials, axis: Axis, plot: Axes) -> None:
         or (trials.is_of_baseline(run) and axis.parameter in dict(run.operator.settings))
     ]
     _plot_scores(plot, trials, runs, lambda run: run.operator.values[axis.parameter])
-    name = f"{axis.family}: {axis.parameter}" if len(trials.families) > 1 else axis.parameter
-    plot.set_xlabel(wrapped(name, 24))
+    plot.set_xlabel(wrapped(axis.parameter, 24))
     if axis.log:
         log_scale(plot, plot.xaxis)
     else:

@@ -30,7 +30,7 @@ class Trials:
 
     @property
     def families(self) -> list[str]:
-        """Return the searched families that have had a trial. The first trial is always the baseline's."""
+        """Return the searched families that have had a trial."""
         return list(dict.fromkeys(run.group for run in self.runs if not self.is_of_baseline(run)))
 
     @property
@@ -80,7 +80,7 @@ class Trials:
         for family in dict.fromkeys(run.group for run in self.ranked() if not self.is_of_baseline(run)):
             best, *_ = runs = [run for run in self.ranked() if run.group == family]
             lost = sum(run.state in ("diverged", "failed") for run in runs)
-            top = ["–", "–"] if self.score(best) is None else [best.spec, outcome(best, self.metric)]
+            top = ["–", "–"] if self.score(best) is None else [str(best.number), outcome(best, self.metric)]
             body.append([family, str(len(runs)), str(lost), *top])
         return [["family", "trials", "failed or diverged", "best trial", metric_name(self.metric)], *body]
 

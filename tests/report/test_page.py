@@ -60,8 +60,8 @@ def test_every_figure_has_a_caption_and_the_seeds_come_first(page):
 def test_the_tables_rank_the_families_and_mark_both_sides(page):
     families, trials = tables(page)
     assert families == [
-        ["power_law", "5", "2", "power_law:alpha=-0.6", "15.5"],
-        ["exp_decay", "2", "0", "exp_decay:beta=4,floor=0.1", "17"],
+        ["power_law", "5", "2", "4", "15.5"],
+        ["exp_decay", "2", "0", "8", "17"],
         ["two_band", "1", "1", "–", "–"],
     ]
     assert [row for row in trials if row[3]] == [
