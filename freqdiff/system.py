@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -151,6 +152,15 @@ def head_config() -> dict[str, Any] | None:
 
     config = YAML(typ="safe").load(path)
     return config if isinstance(config, dict) and "head_node_type" in config else None
+
+
+def without_secrets(uri: str) -> str:
+    """Return a tracking URI without its login and its query, or nothing if they cannot be told apart."""
+    scheme, separator, rest = uri.partition("://")
+    if scheme == "sqlite":  # A file has no login, and its path may hold an @.
+        return uri
+    place, *query = re.split("[?#]", rest, maxsplit=1)
+    return "" if "@" in "".join(query) else scheme + separator + place.rpartition("@")[2]
 
 
 def on_head() -> bool:

@@ -289,13 +289,13 @@ def ui(
     if head := _head_for(context):
         _tunnel(context, head, port)
     from freqdiff.remote.jobs import end_with_connection
-    from freqdiff.tracking.ui import links, new_links, serving
+    from freqdiff.tracking.ui import new_links, server_links, serving
 
     if context.params["relay"]:
         end_with_connection()
     store = _store(context)
     if store.is_server:
-        print(summary.of_links(links(store, store.uri.rstrip("/"))))
+        print(summary.of_links(server_links(store)))
         return
     with serving(store, port) as server:
         console.print(f"Showing {store.folder}. Runs appear as they start. Ctrl-C stops the server.")

@@ -59,7 +59,7 @@ def of_search(result: Result, flags: Flags) -> str:
     lines += _verdict(result)
     if result.best is not None:
         holder = f"still {result.baseline_title}" if result.keeps_baseline else result.best
-        lines += ["", f"{result.model_uri} is {holder}."]
+        lines += ["", f"{result.model_uri} is {holder}.", f"  {result.loading_text}"]
     # A searched setting's --set gave only its starting value, and would now override the tuned one.
     tuned = dict(result.operator.settings)
     untuned = [text for text in flags.get("set") or [] if text.partition("=")[0].strip() not in tuned]

@@ -99,9 +99,11 @@ class Reproduce(TrainingJob):
                 measured = words.measurement(protocol, "test", prepared.real_score("test")["fid"], "fid")
                 found.notes.insert(0, f"{method} {measured}")
             title = f"{found.title}, on {protocol.subject}"
-            found = replace(found, title=title, folder=ledger.report, tracking_uri=self.request.store.uri)
+            found = replace(found, title=title, folder=ledger.report, tracking_uri=self.request.store.address)
             found.write(self.experiment.name, runs)
-            session.publish(summary_of_experiment(found.markdown, list(found.figures)), self._repeat_files())
+            session.publish(
+                summary_of_experiment(title, found.sheets, found.notes, runs), self._repeat_files()
+            )
         if self.out:
             copy_folder(found.folder, self.out)
         return replace(found, folder=self.out or found.folder)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property, partial
@@ -22,10 +22,13 @@ from freqdiff.report.page import PAGE_FILE, write_report
 from freqdiff.report.result import Result
 from freqdiff.runtime.pool import Pool
 from freqdiff.terminal import console, counted, progress_bar
-from freqdiff.tracking.ledger import Ledger, Summary
-from freqdiff.tracking.mirror import Mirror, Recorder
+from freqdiff.tracking.descriptions import Progress
+from freqdiff.tracking.ledger import ERROR_TAG, Ledger, Summary
+from freqdiff.tracking.mirror import Mirror
 from freqdiff.tracking.publish import summary_of
+from freqdiff.tracking.recorder import Recorder
 from freqdiff.tracking.storage import open_ledger
+from freqdiff.tracking.unfinished import FAILURE_FILE, failure_page
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.objective import SEEDS
 from freqdiff.training.protocol import AnyProtocol, ObjectiveProtocol
@@ -56,6 +59,7 @@ class Session:
         with (
             open_ledger(new, storage) as ledger,
             Recorder(request.store, ledger) as recorder,
+            _reporting_failure(ledger),
             (forecast := forecast_for(ledger)).pool,
         ):
             ledger.measured = {split: prepared.protocol.describe(split) for split in ("validation", "test")}
@@ -87,6 +91,8 @@ class Session:
         """Train a phase's runs. `keep` is given a final model's report before its run is recorded as done."""
         if not phase.runs:
             return
+        label = "Training" if keep else "Confirming" if phase.split == "test" else "Searching"
+        self.recorder.progress = Progress(label, 0, phase.runs, None)
         self.recorder.follow()  # A new database is created while the workers start.
         self.pool.expect(phase.at_once)
         self.estimate  # noqa: B018 (reading the property runs the probe)
@@ -95,11 +101,11 @@ class Session:
                 work.save(self._computed(work.compute))
         if isinstance(self.prepared, PreparedObjective):
             runs = (replace(run, seed=run.seed % SEEDS) for run in runs)
-        label = "Training" if keep else "Confirming" if phase.split == "test" else "Searching"
         most = "up to " if self.budget.is_set and label == "Searching" else ""
         console.print(f"{label}: {most}{counted(phase.runs, 'run')} to go.")
         with progress_bar(label, phase.runs) as advance:
-            show = PhaseProgress(self.prepared.protocol, phase.runs, advance)
+            show, ended = PhaseProgress(self.prepared.protocol, phase.runs, advance), set[str]()
+            self.recorder.progress = self._progress(label, phase, 0)
 
             def listen(report: Report) -> None:
                 if keep and report.weights:
@@ -109,10 +115,25 @@ class Session:
                     self.checkpoints.delete(report.run.name)
                     self.forecast.observe(report.run, phase)
                     self.budget.note_time()
+                if report.run.state != "running":
+                    ended.add(report.run.name)
+                    self.recorder.progress = self._progress(label, phase, len(ended))
                 show(report.run)
 
             task_for = partial(self.prepared.task, phase.split, self.checkpoints)
             self.pool.run(task_for, runs, listen, phase.at_once)
+
+    def _progress(self, label: str, phase: Phase, done: int) -> Progress:
+        """Return how far a phase has come, and when the job will end if its next test decides."""
+        forecast = self.forecast
+        if not forecast.is_known:
+            return Progress(label, done, phase.runs, None)
+        # The forecast knows only of the first seeds, and this phase may come after them.
+        planned = forecast.seconds(forecast.work(forecast.settings.confirm.stops[0]))
+        left = max(planned, forecast.seconds([phase._replace(runs=max(0, phase.runs - done))]))
+        return Progress(
+            label, done, phase.runs, time.monotonic() + min(left, self.budget.limit - forecast.elapsed)
+        )
 
     def _computed(self, compute: Callable[[], Any]) -> Any:
         """Return `compute()`. On a cluster a worker computes it, because the head has no GPU."""
@@ -144,7 +165,7 @@ class Session:
             samples={spec: grid for spec in shown if (grid := self._samples(spec))},
             floors=self.prepared.floors(splits),
             untrained=self.prepared.untrained_score() if comparisons else None,
-            tracking_uri=self.recorder.store.uri,
+            tracking_uri=self.recorder.store.address,
             report=self.ledger.report / PAGE_FILE,
         )
 
@@ -178,6 +199,26 @@ class Session:
             self.ledger.samples(run, run.step) for run in runs if (run.spec, run.state) == (spec, "complete")
         )
         return next(filter(None, grids), None)
+
+
+@contextmanager
+def _reporting_failure(ledger: Ledger) -> Iterator[None]:
+    """Keep an error's cause in the ledger until the job runs again, and write a report of what ran."""
+    page = ledger.folder / FAILURE_FILE
+    page.unlink(missing_ok=True)
+    if ledger.summary.tags.pop(ERROR_TAG, None):
+        ledger.save()
+    try:
+        yield
+    except Exception as error:
+        is_ours = isinstance(error, FreqdiffError)
+        ledger.summary.tags[ERROR_TAG] = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        with suppress(OSError):  # A full disk must not hide the error.
+            ledger.save()
+            if ledger.runs:
+                page.write_text(failure_page(ledger), encoding="utf-8")
+                console.print(f"Report of what ran: {page}")
+        raise
 
 
 class PhaseProgress:

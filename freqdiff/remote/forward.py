@@ -21,6 +21,7 @@ from freqdiff.remote.record import Record
 from freqdiff.settings.options import OPTIONS, spelling_of
 from freqdiff.terminal import console
 from freqdiff.tracking.copies import copy_folder
+from freqdiff.tracking.store import COPY_VARIABLE
 from freqdiff.tracking.ui import HOST, free_port
 from freqdiff.training.model import MODEL_FILE
 from freqdiff.user_code import FUNCTION, names_a_file
@@ -70,7 +71,7 @@ def run_job(head: Head, command: str, flags: Flags, out: Path | None, storage: s
         carries_on += f" {unattended}"
     try:
         with nullcontext() if is_dry else record.following():
-            done = head.run(*FREQDIFF, "attach", job, code_fingerprint(), "--", command, *_words(flags))
+            done = head.run(*_for(record), "attach", job, code_fingerprint(), "--", command, *_words(flags))
     except BaseException:
         console.print(carries_on)
         raise
@@ -108,7 +109,7 @@ def serve_ui(head: Head, flags: Flags, port: int | None) -> int:
     """Serve the UI on the head's loopback for as long as the SSH tunnel lasts. Return the exit status."""
     here, there = free_port(port), random.choice(UNCLAIMED_PORTS)
     (record := _record(head, flags)).send()
-    words = [*FREQDIFF, "ui", *_words([*flags, ("--port", str(there))])]
+    words = [*_for(record), "ui", *_words([*flags, ("--port", str(there))])]
     command = head.command(words, ["-L", f"{HOST}:{here}:{HOST}:{there}"])
     with (
         record.following(),
@@ -121,6 +122,11 @@ def serve_ui(head: Head, flags: Flags, port: int | None) -> int:
 
 def _record(head: Head, flags: Flags) -> Record:
     return Record(head, dict(flags).get("--home"))
+
+
+def _for(record: Record) -> list[str]:
+    """Return freqdiff on the head, told to name this machine's copy in the text that loads an operator."""
+    return ["env", f"{COPY_VARIABLE}={record.home.absolute()}", *FREQDIFF]
 
 
 def _where_later_work_is(storage: str | None) -> str:

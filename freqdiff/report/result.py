@@ -61,6 +61,7 @@ class Result:
     candidate_spec: str = WHITE
     baseline_spec: str = WHITE
     best_spec: str | None = None  # the incumbent after this search; None if the registry was unreachable
+    best_origin: str = ""  # what identifies the incumbent's version in any copy of the registry
     axes: Sequence[Axis] = ()
     edges: Sequence[Edge] = ()
     skipped: Sequence[str] = ()  # the rivals that a time budget left no time for

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from freqdiff.metrics.significance import Comparison, Scores
 from freqdiff.noise.nearest_offset import NearestOffset
+from freqdiff.system import without_secrets
 from freqdiff.terminal import change_text
 from freqdiff.training.protocol import ObjectiveProtocol, Protocol
 from freqdiff.training.records import WHITE, Run
@@ -126,15 +127,6 @@ def loading_text(operator: str, tracking_uri: str = "") -> str:
     """Return one line of Python that loads `operator` in any folder. It is safe to show to anyone."""
     arguments = filter(None, [operator, without_secrets(tracking_uri)])
     return f"import freqdiff; op = freqdiff.load_operator({', '.join(map(repr, arguments))})"
-
-
-def without_secrets(uri: str) -> str:
-    """Return a tracking URI without its login and its query, or nothing if they cannot be told apart."""
-    scheme, separator, rest = uri.partition("://")
-    if scheme == "sqlite":  # A file has no login, and its path may hold an @.
-        return uri
-    place, *query = re.split("[?#]", rest, maxsplit=1)
-    return "" if "@" in "".join(query) else scheme + separator + place.rpartition("@")[2]
 
 
 def plain(text: str) -> str:

@@ -8,12 +8,11 @@ from typing import Any
 from freqdiff.errors import FreqdiffError, InputError, unknown
 from freqdiff.files import folder_atomically, require_empty
 from freqdiff.noise.serialization import OPERATOR_FILE
-from freqdiff.report.page import PAGE_FILE, document, table, tag
-from freqdiff.report.words import figure
-from freqdiff.terminal import console, counted
+from freqdiff.report.page import PAGE_FILE
+from freqdiff.terminal import console
 from freqdiff.tracking.copies import copy_file, ledgers_in, listing
 from freqdiff.tracking.ledger import LEDGER_FILE, Ledger
-from freqdiff.tracking.mirror import NO_VERDICT, PARENT, RUN_TAG, Mirror, has_ended, open_experiment, runs_of
+from freqdiff.tracking.mirror import PARENT, RUN_TAG, Mirror, has_ended, open_experiment, runs_of
 from freqdiff.tracking.registry import (
     BACKUP_FILE,
     Backup,
@@ -24,7 +23,7 @@ from freqdiff.tracking.registry import (
     versions_of,
 )
 from freqdiff.tracking.store import Store, point_artifacts_at, quiet_mlflow, unless_missing
-from freqdiff.training.objective import SCORE
+from freqdiff.tracking.unfinished import NO_VERDICT, unfinished_lines, unfinished_page
 
 UNFINISHED_FILE = "UNFINISHED.txt"
 EXTENDED = "This job was extended, and the extension has no verdict yet. The report is from before it.\n"
@@ -48,7 +47,7 @@ def export_search(store: Store, name: str | None, out: Path) -> str:
             _write_unfinished(ledger, draft)
         elif _is_being_extended(ledger):
             (draft / UNFINISHED_FILE).write_text(EXTENDED, encoding="utf-8")
-        copy, models = Store.within(draft), set()
+        copy, models = Store.within(draft, stands_for=Store.within(out.absolute()).uri), set()
         if store.exists:
             with store.reading() as client:
                 models = _Copier(client, copy).search(ledger)
@@ -57,10 +56,11 @@ def export_search(store: Store, name: str | None, out: Path) -> str:
         if (ledger.report / OPERATOR_FILE).exists() and not models:
             raise FreqdiffError(f"{name} is not in the registry: run its command again to enter it.")
         # Anything that the source store has lost is rebuilt from the ledgers.
-        (mirror := Mirror(copy, ledger)).finish()
+        mirror = Mirror(copy, ledger)
         for model in models:
             restore(mirror, model, store)
             back_up(mirror, model)
+        mirror.finish()
         # The path is relative, so that a plain `mlflow ui` works in the folder wherever it is moved.
         point_artifacts_at("artifacts", draft / "mlflow.db")
     return name
@@ -103,21 +103,13 @@ def _is_being_extended(ledger: Ledger) -> bool:
 
 def _write_unfinished(ledger: Ledger, folder: Path) -> None:
     """Say that there is no verdict, and list the runs, on the page where the verdict would be."""
-    runs = sorted(ledger.runs.values(), key=lambda run: (run.split == "test", run.name))
     lines = [
         NO_VERDICT,
-        f"It has finished {counted(sum(run.settled for run in runs), 'run')}. Their scores do not show that "
-        "any operator beats white noise. To go on, run its command again with this folder as --home.",
+        *unfinished_lines(ledger),
+        "To go on, run its command again with this folder as --home.",
     ]
     (folder / UNFINISHED_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
-    metrics = [name for name in ("fid", "kid", SCORE) if any(run.final(name) is not None for run in runs)]
-    rows = [
-        [run.title, run.split, "unfinished" if run.state == "running" else run.state]
-        + ["" if (value := run.final(name)) is None else figure(value) for name in metrics]
-        for run in runs
-    ]
-    parts = [*(tag("p", line) for line in lines), table(["run", "split", "state", *metrics], *rows)]
-    (folder / PAGE_FILE).write_text(document(ledger.folder.name, parts), encoding="utf-8")
+    (folder / PAGE_FILE).write_text(unfinished_page(ledger, lines), encoding="utf-8")
 
 
 def _copy_files(source: Path, target: Path) -> None:

@@ -15,10 +15,12 @@ from freqdiff.files import atomically, read_stamped, stamp, write_json
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.settings.presets import flatten
 from freqdiff.terminal import console
+from freqdiff.training.objective import SCORE
 from freqdiff.training.records import WHITE, Report, Role, Run, WrittenFile
 
 LEDGER_FORMAT, RUN_FORMAT = ("search", 4), ("run", 2)
 LEDGER_FILE = "search.json"
+NOTE_TAG, ERROR_TAG = "mlflow.note.content", "error"  # among the tags of a `Summary`
 
 
 @dataclass
@@ -56,7 +58,7 @@ class Proposal:
 
 @dataclass
 class Summary:
-    """What the parent run shows of a finished job."""
+    """What the parent run shows of a job's result, and of the error that last ended it."""
 
     edition: str = ""  # a digest that changes whenever the result does
     tags: dict[str, str] = field(default_factory=dict)
@@ -89,6 +91,17 @@ class Ledger:
             ledger.save()
             yield ledger
 
+    @staticmethod
+    def is_locked(folder: Path) -> bool:
+        """Return whether a process on this machine is running the job in `folder`, or copying into it."""
+        try:
+            with _lock(folder):
+                return False
+        except InputError:
+            return True
+        except OSError:  # No job can run in a folder that may only be read.
+            return False
+
     def checked(self) -> Self:
         """Return the ledger as `open` would find it, or raise its error, without starting the job."""
         if not self.folder.exists():
@@ -99,6 +112,16 @@ class Ledger:
     @property
     def subject(self) -> str:
         return self.identity["data"]["name"]
+
+    @property
+    def is_search(self) -> bool:
+        return "space" in self.identity
+
+    @property
+    def metric(self) -> str:
+        return self.identity.get("eval", {}).get(
+            "objective", SCORE if "objective" in self.identity else "fid"
+        )
 
     @property
     def settled(self) -> int:
@@ -114,7 +137,16 @@ class Ledger:
         return [path for path, size in files.items() if not path.exists() or path.stat().st_size < size]
 
     def of_role(self, role: Role) -> list[Run]:
-        return sorted((run for run in self.runs.values() if run.role == role), key=lambda run: run.number)
+        runs = self.runs.copy().values()  # The mirror's thread reads them while the job adds to them.
+        return sorted((run for run in runs if run.role == role), key=lambda run: run.number)
+
+    def ranked(self) -> list[Run]:
+        """Return the complete trials, or the complete runs of a job that has no trials, best first."""
+        scores = {
+            run.name: run.final(self.metric) for run in self.of_role("trial") or self.runs.copy().values()
+        }
+        ranks = sorted((score, name) for name, score in scores.items() if score is not None)
+        return [self.runs[name] for _, name in ranks]
 
     def fitted_to(self, budget: float) -> dict[str, int]:
         """Return the settings, by their dotted names, that a budget of this many seconds has fixed."""

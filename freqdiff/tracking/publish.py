@@ -1,28 +1,36 @@
 """Publishing a result in MLflow: the parent run's summary, and the best operators in the registry."""
 
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, TypeVar
 
 from freqdiff.files import digest
+from freqdiff.metrics.significance import Comparison
 from freqdiff.noise.operator import Operator
 from freqdiff.noise.serialization import OPERATOR_FILE, operator_text
 from freqdiff.report import words
-from freqdiff.report.page import OVERVIEW_FILE, VERDICT_FILE, verdict_json
+from freqdiff.report.page import VERDICT_FILE, verdict_json
 from freqdiff.report.plots import weights_png
 from freqdiff.report.result import INCUMBENT_TITLE, Result
-from freqdiff.tracking.ledger import Look, Summary
-from freqdiff.tracking.mirror import NOTE_TAG, Mirror, Recorder
+from freqdiff.report.tables import Sheet
+from freqdiff.tracking.descriptions import bold, table
+from freqdiff.tracking.ledger import NOTE_TAG, Look, Summary
+from freqdiff.tracking.mirror import Mirror
+from freqdiff.tracking.recorder import Recorder
 from freqdiff.tracking.registry import (
     BASELINE,
     BASELINE_VERSION,
     BEST,
     CANDIDATE,
+    CHOSEN_TAG,
     DISPLACED_TAG,
     ORIGIN_TAG,
     TESTS_TAG,
+    add_loading_lines,
     back_up,
     create_version,
     folder_of,
@@ -30,28 +38,51 @@ from freqdiff.tracking.registry import (
     restore,
 )
 from freqdiff.tracking.store import unless_missing
-from freqdiff.training.records import WHITE, spec_among
+from freqdiff.training.records import WHITE, Run, spec_among
 
 Value = TypeVar("Value")
-BASELINE_TEXT = "The baseline: `best` stays here until an operator beats it."
+BASELINE_TEXT = "`best` stays on the baseline until an operator beats it."
+# These are the verdicts of a candidate that beat the baseline, but not the incumbent.
+LOST, LEVEL = "lost_to_best", "not_above_best"
 
 
 def summary_of(result: Result) -> Summary:
-    trials = [(run.name, run.state) for run in result.trials]
-    summary = Summary(digest(result.candidate_spec, result.chosen_spec, trials, verdict_json(result)))
+    headline, *lines = (
+        words.verdict_lines(result) if result.trials else [_ranking(result), *words.evidence(result)]
+    )
+    summary = Summary(tags={NOTE_TAG: f"{bold(headline)}\n\n{_text(result, lines)}"})
     if result.trials:
-        summary.tags = {"candidate": result.candidate_spec, "verdict": result.verdict}
+        shown = result.candidate_spec
+        summary.tags |= {"candidate": shown, "verdict": _standing(result), CHOSEN_TAG: result.best_origin}
         baseline = WHITE if result.baseline_spec == WHITE else "baseline"
-        for spec, title in (result.candidate_spec, "candidate"), (result.baseline_spec, baseline):
+        for spec, title in (shown, "candidate"), (result.baseline_spec, baseline):
             if (mean := _test_mean(result, spec)) is not None:
                 summary.metrics[f"{title}_test_{result.metric}"] = mean
-    summary.tags[NOTE_TAG] = f"{_text(result, words.verdict_lines(result))}\n\n{_picture(OVERVIEW_FILE)}"
+    else:
+        shown = (best := _best_challenger(result)).challenger.operator
+        summary.tags |= {"operator": shown, "verdict": best.verdict}
+    if (mean := _test_mean(result, shown)) is not None:
+        summary.metrics[f"test_{result.metric}"] = mean
+    trials = [(run.name, run.state) for run in result.trials]
+    edition = digest(
+        result.candidate_spec, result.chosen_spec, trials, verdict_json(result), result.best_origin
+    )
+    return replace(summary, edition=edition)
+
+
+def summary_of_experiment(
+    title: str, sheets: Sequence[Sheet], notes: Sequence[str], runs: Sequence[Run]
+) -> Summary:
+    """Summarise an experiment. Its row shows the operator with the lowest FID, if all share one condition."""
+    tables = [f"{bold(sheet.heading)}\n\n{table(*sheet.texts())}" for sheet in sheets if sheet.heading]
+    note = "\n\n".join([bold(title), *tables, *map(words.plain, notes)])
+    summary = Summary(digest(note), {NOTE_TAG: note})
+    scores = {run.spec: [other.fid for other in runs if other.spec == run.spec] for run in runs}
+    means = {spec: fmean(fids) for spec, fids in scores.items() if None not in fids}
+    if means and len({run.group for run in runs}) == 1:
+        summary.tags["operator"] = best = min(means, key=means.__getitem__)
+        summary.metrics["test_fid"] = means[best]
     return summary
-
-
-def summary_of_experiment(markdown: str, figures: Sequence[str]) -> Summary:
-    pictures = " ".join(_picture(f"{stem}.png") for stem in figures)
-    return Summary(digest(markdown), {NOTE_TAG: f"{pictures}\n\n{markdown}"})
 
 
 class Registration:
@@ -97,11 +128,14 @@ class Registration:
             if (unmet := self._must_meet(spec, result)) and INCUMBENT_TITLE not in result.skipped:
                 return False
             if not unmet and not self._is_settled(result):
-                spec, operator = self._described(self._move_aliases(result, incumbent, spec), result)
+                incumbent = self._move_aliases(result, incumbent, spec)
+                spec, operator = self._described(incumbent, result)
+            add_loading_lines(self.client, self.name, self.store)
             back_up(self.mirror, self.name)
             return replace(
                 result,
                 best_spec=spec,
+                best_origin=incumbent.tags.get(ORIGIN_TAG, ""),
                 operators={**result.operators, spec: result.protocol.recorded(operator)},
             )
 
@@ -114,7 +148,10 @@ class Registration:
             with self.store.lock():
                 restore(mirror, self.name, self.store)
                 if not unless_missing(self.client.get_registered_model, self.name):
-                    self.client.create_registered_model(self.name, {"dataset": self.ledger.subject})
+                    # The list of models shows the tags in this order.
+                    self.client.create_registered_model(
+                        self.name, {BEST: "none yet", "dataset": self.ledger.subject}
+                    )
                 return action()
 
         return self.recorder.when_caught_up(connected)
@@ -152,8 +189,8 @@ class Registration:
             incumbent = client.get_model_version(name, displaced)
         client.set_registered_model_alias(name, BEST, incumbent.version)
         # The model's page shows the incumbent, so that the answer is there without opening a version.
-        heading = f"Best operator for {words.plain(result.protocol.subject)} at {result.protocol.budget}:"
-        client.update_registered_model(name, f"{heading} {incumbent.description}")
+        evidence = (incumbent.description or "").partition("\n\n")[2]
+        client.update_registered_model(name, f"{bold(_advice(incumbent.tags, result))}\n\n{evidence}")
         client.set_registered_model_tag(name, BEST, incumbent.tags["operator"])
         client.set_model_version_tag(name, version.version, "settled", "yes")
         return incumbent
@@ -186,15 +223,66 @@ class Registration:
             files["samples.png"] = result.samples[spec].read_bytes()
         self.mirror.log_files(run_id, files, folder := folder_of(origin))
 
-        verdict = BASELINE if spec == result.baseline_spec else result.verdict
+        verdict = BASELINE if spec == result.baseline_spec else _standing(result)
         tags = {"operator": spec, "verdict": verdict, "search": result.name, ORIGIN_TAG: origin}
         tags["protocol"] = json.dumps(result.protocol.as_json())
         if (mean := _test_mean(result, spec)) is not None:
             tags[f"test_{result.metric}"] = words.figure(mean)
+        headline = bold(_version_headline(spec, verdict, result))
         text = BASELINE_TEXT if verdict == BASELINE else _text(result, words.evidence(result))
         pictures = " ".join(_picture(f"{folder}/{name}") for name in files if name.endswith(".png"))
-        number = create_version(self.client, self.name, 1, run_id, tags, f"`{spec}`\n\n{text}\n\n{pictures}")
+        number = create_version(
+            self.client, self.name, 1, run_id, tags, f"{headline}\n\n{text}\n\n{pictures}"
+        )
         return self.client.get_model_version(self.name, number)
+
+
+def _standing(result: Result) -> str:
+    """Return the candidate's verdict, which is `better` only if it also beat any incumbent that it met."""
+    met = next((comparison for comparison in result.duels if comparison.rival_title == INCUMBENT_TITLE), None)
+    if result.verdict != "better" or not met or met.verdict == "better":
+        return result.verdict
+    return LOST if met.verdict == "worse" else LEVEL
+
+
+def _version_headline(spec: str, verdict: str, result: Result) -> str:
+    if verdict == BASELINE:
+        return f"{spec} is the baseline."
+    title = result.baseline_title
+    outcomes = {
+        "better": f"beat {title}, and became @{BEST}",
+        LOST: f"beat {title}, but lost to @{BEST}: train with that",
+        LEVEL: f"beat {title}, but not @{BEST}: train with that",
+        "worse": f"is worse than {title}: train with @{BEST}",
+    }
+    return f"{spec} {outcomes.get(verdict, f'has not been shown to beat {title}: train with @{BEST}')}."
+
+
+def _advice(tags: Mapping[str, str], result: Result) -> str:
+    """Return the first line of the model's page, given the tags of the version that holds `best`."""
+    scope = f"for {result.protocol.subject} at {result.protocol.budget}"
+    if tags["verdict"] == BASELINE:
+        return f"Keep to {tags['operator']}: no operator has beaten it {scope}."
+    return f"Train with {tags['operator']}: it is the best operator {scope}."
+
+
+def _best_challenger(result: Result) -> Comparison:
+    def rank(comparison: Comparison) -> tuple[bool, float]:
+        return (
+            comparison.verdict != "better",
+            comparison.challenger.mean if comparison.challenger.scores else math.inf,
+        )
+
+    return min(result.duels, key=rank)
+
+
+def _ranking(result: Result) -> str:
+    """Return a comparison's outcome in one sentence."""
+    best = _best_challenger(result)
+    if best.verdict != "better":
+        return f"No operator has been shown to beat {best.rival_title}."
+    among = ", and has the best score of those that do" if len(result.duels) > 1 else ""
+    return f"{best.challenger.operator} beats {best.rival_title}{among}."
 
 
 def _test_mean(result: Result, spec: str) -> float | None:
@@ -203,7 +291,7 @@ def _test_mean(result: Result, spec: str) -> float | None:
 
 def _text(result: Result, lines: list[str]) -> str:
     measured = [words.measured(result, "test")] if result.duels else []
-    return "\n\n".join(lines + measured)
+    return "\n\n".join(map(words.plain, lines + measured))
 
 
 def _picture(path: str) -> str:

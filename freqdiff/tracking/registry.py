@@ -26,6 +26,7 @@ from freqdiff.noise.serialization import (
     require_known_class,
 )
 from freqdiff.settings.sections import with_scheduler_as_ddpm
+from freqdiff.tracking.descriptions import with_loading_line
 from freqdiff.tracking.ledger import Ledger, size_in
 from freqdiff.tracking.store import Store, linked_to, unless_missing
 from freqdiff.training.model import MODEL_FILE, read_about
@@ -43,6 +44,7 @@ BACKUP_FORMAT, BACKUP_FILE = ("registry", 1), "registry.json"
 ORIGIN_TAG, TESTS_TAG, DISPLACED_TAG = "freqdiff.origin", "freqdiff.tests", "freqdiff.displaced_version"
 HOST_TAG = "freqdiff.files_in_run"  # MLflow cannot change a version's source, so this tag names the new run.
 SAVED_TAG = "freqdiff.backed_up"  # a `Moment`, which travels with the backup to other machines
+CHOSEN_TAG = "freqdiff.chosen"  # on a parent run: the origin of the version that its search chose
 BASELINE, BASELINE_VERSION = "baseline", "1"  # the verdict tag and the number of a model's first version
 
 
@@ -107,7 +109,9 @@ def _from_store(store: Store, name: str, alias: str | None, number: str | None) 
     with store.reading() as client:
         if not (model := unless_missing(client.get_registered_model, name)) or not model.aliases:
             return None
-        if store.arrivals() and (backup := Backup.latest(store, name)) and backup.is_ahead_of(model):
+        # The home of a store that was named by its URI is the database's folder.
+        has_arrivals = store.arrivals() or Store.within(store.folder).arrivals()
+        if has_arrivals and (backup := Backup.latest(store, name)) and backup.is_ahead_of(model):
             return None
         wanted = _number(model.aliases, alias, number)
         if not (version := unless_missing(client.get_model_version, name, str(wanted))):
@@ -253,6 +257,22 @@ def restore(mirror: "Mirror", name: str, store: Store) -> None:
         files = kept_files(version, store, backup) if backup or OPERATOR_FILE not in present else {}
         if any(present.get(file) != len(content) for file, content in files.items()):
             _upload(mirror, version, files)
+    add_loading_lines(client, name, mirror.store)
+
+
+def add_loading_lines(client: Any, name: str, store: Store) -> None:
+    """Make the pages of a model and of its versions say how to load them from `store`."""
+    if not (model := unless_missing(client.get_registered_model, name)):
+        return
+    for version in versions_of(client, name):
+        text = with_loading_line(
+            version.description or "", f"models:/{name}/{version.version}", store.address
+        )
+        if text != version.description:
+            client.update_model_version(name, version.version, text)
+    text = with_loading_line(model.description or "", f"models:/{name}@{BEST}", store.address)
+    if model.description and text != model.description:
+        client.update_registered_model(name, text)
 
 
 def versions_of(client: Any, name: str) -> list[Any]:

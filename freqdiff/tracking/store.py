@@ -18,10 +18,10 @@ from filelock import BaseFileLock, FileLock
 
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import atomically, is_writable
-from freqdiff.system import environment, on_head
+from freqdiff.system import environment, on_head, without_secrets
 
 DEFAULT_HOME = "freqdiff-runs"
-VIEW = "freqdiff"  # names the saved layout of an experiment's runs table
+COPY_VARIABLE = "FREQDIFF_COPY"  # On a head, this names the home on the user's machine that copies its own.
 NO_OUTSIDE_REQUESTS = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 UNLESS_SET = {
     # By default MLflow retries a dead server for minutes on each call. `Recorder` does its own retries.
@@ -42,20 +42,34 @@ ARRIVED = ".arrived"  # marks a ledger that was copied from elsewhere, until MLf
 class Store:
     uri: str
     home: Path
+    stands_for: str = ""  # the URI at which users will find this store's record, if that is not `uri`
 
     @classmethod
     def of(cls, home: str | Path | None = None, tracking_uri: str | None = None) -> Self:
         """Return the store at `tracking_uri`, else at `MLFLOW_TRACKING_URI`, else SQLite in the home."""
         # On a cluster's head, all shells and submitted jobs share one home, wherever they start.
         folder = Path(home or (f"~/{DEFAULT_HOME}" if on_head() else DEFAULT_HOME)).expanduser().absolute()
-        uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
+        usual = os.environ.get("MLFLOW_TRACKING_URI", "")
+        # The text that loads an operator names its store without the login, which only the environment has.
+        uri = tracking_uri if tracking_uri and tracking_uri != without_secrets(usual) else usual
         if uri and not uri.startswith("databricks") and ("://" not in uri or uri.startswith("file:")):
             raise InputError(f"the tracking URI {uri!r} is a folder: use sqlite:///FILE or http://HOST:PORT.")
-        return cls(uri, folder) if uri else cls.within(folder)
+        if uri:
+            return cls(uri, folder)
+        copy = os.environ.get(COPY_VARIABLE)
+        return cls.within(folder, stands_for=cls.within(Path(copy)).uri if copy else "")
 
     @classmethod
-    def within(cls, home: Path) -> Self:
-        return cls(_sqlite_uri(home / "mlflow.db"), home)
+    def within(cls, home: Path, stands_for: str = "") -> Self:
+        return cls(_sqlite_uri(home / "mlflow.db"), home, stands_for)
+
+    @property
+    def address(self) -> str:
+        """Return the URI to give to users, which is right in any folder."""
+        is_relative = self.database and not self.database.is_absolute()
+        return self.stands_for or (
+            _sqlite_uri(self.folder / self.database.name) if self.database and is_relative else self.uri
+        )
 
     @property
     def database(self) -> Path | None:
@@ -68,8 +82,17 @@ class Store:
         return self.database.absolute().parent if self.database else self.home
 
     @property
+    def is_in_home(self) -> bool:
+        return bool(self.database) and self.folder == self.home
+
+    @property
     def is_server(self) -> bool:
         return self.uri.startswith(("http://", "https://", "databricks"))
+
+    @property
+    def site(self) -> str:
+        """Return the address of a server's UI, or nothing if there is no such server."""
+        return without_secrets(self.uri).rstrip("/") if self.uri.startswith("http") else ""
 
     @property
     def artifacts(self) -> Path | None:
@@ -141,7 +164,7 @@ class Store:
         with tempfile.TemporaryDirectory() as scratch:
             shutil.copyfile(self.database, Path(scratch, "mlflow.db"))
             Path(scratch, "artifacts").symlink_to(self.folder / "artifacts")
-            yield self.within(Path(scratch))
+            yield Store(_sqlite_uri(Path(scratch, "mlflow.db")), self.home, self.address)
 
     @contextmanager
     def reading(self) -> Iterator[Any]:

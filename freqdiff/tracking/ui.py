@@ -9,31 +9,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import is_writable
 from freqdiff.system import ending_new_children
-from freqdiff.tracking.mirror import fill_from_ledgers
-from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, VIEW, Store, quiet_mlflow, store_errors
+from freqdiff.tracking.repair import fill_from_ledgers, refresh
+from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, Store, quiet_mlflow, store_errors
+from freqdiff.tracking.views import ALL_RUNS, CLASSIC, VIEW_PREFIX, Leader, model_route, view_route
 
 HOST, USUAL_PORT = "127.0.0.1", 5000
 SECONDS_BETWEEN_LOOKS = 3
+APP = "freqdiff_ui"
 
 
 def links(store: Store, address: str) -> dict[str, str]:
-    """Return links by title, newest experiment first. `workflowType` keeps the UI off its GenAI view."""
+    """Return links by title. Each experiment's first link opens its latest decision, and ranks the trials."""
     with store.reading() as client:
         experiments = client.search_experiments()
-    view = "?workflowType=machine_learning"
-    table = f"{view}&viewStateShareKey={VIEW}"
-    runs = {
-        f"Runs on {found.name}": f"{address}/#/experiments/{found.experiment_id}/runs{table}"
-        for found in experiments
-        if f"mlflow.sharedViewState.{VIEW}" in found.tags
-    }
+    routes = {}
+    for found in experiments:
+        if leader := Leader.of(found.tags):
+            routes[leader.name] = leader.route
+        if VIEW_PREFIX + ALL_RUNS in found.tags:
+            routes[f"Runs on {found.name}"] = view_route(found.experiment_id, ALL_RUNS)
     # A data set gets its experiment when its first run starts.
-    runs = runs or {"Experiments": f"{address}/#/experiments{view}"}
-    return runs | {"Best operators": f"{address}/#/models{view}"}
+    routes = (routes or {"Experiments": f"#/experiments?{CLASSIC}"}) | {"Best operators": model_route()}
+    return {title: f"{address}/{route}" for title, route in routes.items()}
+
+
+def server_links(store: Store) -> dict[str, str]:
+    """Return the links to a tracking server's own UI."""
+    with store.reading():
+        refresh(store)
+    return links(store, store.site or store.uri)
 
 
 @dataclass(frozen=True)
@@ -52,20 +61,24 @@ def serving(store: Store, port: int | None) -> Iterator[Server]:
             fill_from_ledgers(store)
             store.connect()
     store.require_existing()
-    with store.writable() as served, _server(served, port) as server:
-        yield server
+    with store.writable() as served:
+        with served.reading():
+            refresh(served)
+        with _server(served, port) as server:
+            yield server
 
 
 def new_links(server: Server) -> Iterator[dict[str, str]]:
-    """Yield the links, and then each new one, until the server stops. Record ledgers that are copied in."""
+    """Yield the links, and then each new one, until the server stops. Follow copied and killed jobs."""
     yield (shown := links(server.store, server.address))
     while server.process.poll() is None:
         time.sleep(SECONDS_BETWEEN_LOOKS)
         with quiet_mlflow(), suppress(FreqdiffError, *store_errors()):  # A job may be keeping the store busy.
             if server.store.arrivals():
                 fill_from_ledgers(server.store)
+            refresh(server.store, running_only=True)
             found = links(server.store, server.address)
-            if new := {title: link for title, link in found.items() if title not in shown}:
+            if new := {title: link for title, link in found.items() if link != shown.get(title)}:
                 shown = shown | new
                 yield new
 
@@ -80,6 +93,8 @@ def _server(store: Store, port: int) -> Iterator[Server]:
         "--backend-store-uri",
         store.uri,
         "--no-serve-artifacts",
+        "--app-name",
+        APP,
     ]
     command += [
         "--default-artifact-root",
@@ -91,12 +106,24 @@ def _server(store: Store, port: int) -> Iterator[Server]:
         "--workers",
         "1",
     ]
-    environment = os.environ | NO_OUTSIDE_REQUESTS | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     log_path = store.folder / "ui.log"
-    with ending_new_children(), log_path.open("wb") as log:
+    with _path_with_app() as path, ending_new_children(), log_path.open("wb") as log:
+        environment = os.environ | NO_OUTSIDE_REQUESTS
+        environment |= {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONPATH": path}
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         _wait_for(server, port, log_path)
         yield Server(server, store, f"http://{HOST}:{port}")
+
+
+@contextmanager
+def _path_with_app() -> Iterator[str]:
+    """Yield a PYTHONPATH that declares our app. A checkout's installed entry points may be out of date."""
+    with TemporaryDirectory(prefix="freqdiff-") as scratch:
+        (declaration := Path(scratch, f"{APP}-0.dist-info")).mkdir()
+        (declaration / "entry_points.txt").write_text(
+            f"[mlflow.app]\n{APP} = freqdiff.tracking.server:create_app\n"
+        )
+        yield os.pathsep.join(filter(None, [scratch, os.environ.get("PYTHONPATH")]))
 
 
 def free_port(wanted: int | None) -> int:

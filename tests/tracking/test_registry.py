@@ -15,8 +15,8 @@ import freqdiff
 from freqdiff import InputError, White, cli
 from freqdiff.runtime.pool import Pool
 from freqdiff.tracking.export import export_search
-from freqdiff.tracking.mirror import Recorder
 from freqdiff.tracking.publish import Registration
+from freqdiff.tracking.recorder import Recorder
 from freqdiff.tracking.registry import BestIsWhite
 from freqdiff.tracking.store import Store
 from freqdiff.tracking.ui import free_port
