@@ -10,7 +10,7 @@ from freqdiff.report.trials import Trials, outcome
 from freqdiff.training.records import Run
 
 
-def unfinished_page(name: str, lines: Sequence[str], runs: Sequence[Run], metric: str) -> str:
+def page_without_verdict(name: str, lines: Sequence[str], runs: Sequence[Run], metric: str) -> str:
     """Return a page that opens on the first of `lines`, and then shows the runs so far."""
     parts = [paragraph(without_logins(line)) for line in lines[1:]]
     if searched := sorted((run for run in runs if run.role == "trial"), key=lambda run: run.number):

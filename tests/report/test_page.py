@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 import freqdiff
 from freqdiff.report.page import write_report
 from freqdiff.report.tables import write_csv
-from freqdiff.report.unfinished import unfinished_page
+from freqdiff.report.unfinished import page_without_verdict
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.protocol import ObjectiveProtocol
 from tests.report.reading import assert_fits_a_journal, captions, tables, texts
@@ -164,7 +164,7 @@ def test_a_comparison_opens_on_its_winners(protocol, tmp_path):
 )
 def test_a_search_without_a_verdict_shows_what_ran(outcomes):
     runs = trial_runs([(*trial[:2], outcome) for trial, outcome in zip(TRIALS, outcomes, strict=False)])
-    page = unfinished_page("mine", ["It <failed>.", "No s3://me:secret@host"], runs, "fid")
+    page = page_without_verdict("mine", ["It <failed>.", "No s3://me:secret@host"], runs, "fid")
     assert texts(page, "p")[0] == "No s3://host"
     assert texts(page, "h1") == ["It <failed>."]
     shown = [re.sub(r"\.0$", "", str(outcome)).replace("running", "unfinished") for outcome in outcomes]
@@ -174,7 +174,9 @@ def test_a_search_without_a_verdict_shows_what_ran(outcomes):
 
 def test_the_runs_of_the_first_release_make_a_page():
     ledger = Ledger.read(next((ROOT / "tests/stored/version-1/searches").iterdir()))
-    *_, trials, seeds = tables(unfinished_page("old", ["No verdict."], list(ledger.runs.values()), "fid"))
+    *_, trials, seeds = tables(
+        page_without_verdict("old", ["No verdict."], list(ledger.runs.values()), "fid")
+    )
     assert (len(trials), len(seeds)) == (5, 4)
     assert [row[1] for row in trials if row[3]] == ["white"]
 
