@@ -1,10 +1,8 @@
 """The report of a job that has no result: why it stopped, and what ran."""
 
-from freqdiff.report.page import document, table, tag
-from freqdiff.report.words import figure
+from freqdiff.report.unfinished import page_without_verdict
 from freqdiff.terminal import counted
 from freqdiff.tracking.ledger import ERROR_TAG, Ledger
-from freqdiff.training.objective import SCORE
 
 NO_VERDICT = "This job is unfinished, and has no verdict yet."
 FAILURE_FILE = "failure.html"  # in the ledger's folder, since a `report` folder means that there is a result
@@ -20,16 +18,7 @@ def unfinished_lines(ledger: Ledger) -> list[str]:
 
 
 def unfinished_page(ledger: Ledger, lines: list[str]) -> str:
-    runs = sorted(ledger.runs.values(), key=lambda run: (run.split == "test", run.name))
-    metrics = [name for name in ("fid", "kid", SCORE) if any(run.final(name) is not None for run in runs)]
-    rows = [
-        [run.title, run.split, "unfinished" if run.state == "running" else run.state]
-        + ["" if (value := run.final(name)) is None else figure(value) for name in metrics]
-        + [run.error]
-        for run in runs
-    ]
-    parts = [*(tag("p", line) for line in lines), table(["run", "split", "state", *metrics, ""], *rows)]
-    return document(ledger.folder.name, parts)
+    return page_without_verdict(ledger.folder.name, lines, list(ledger.runs.values()), ledger.metric)
 
 
 def failure_page(ledger: Ledger) -> str:

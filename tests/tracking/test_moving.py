@@ -12,6 +12,7 @@ from freqdiff.tracking import ui
 from freqdiff.tracking.copies import ledgers_in, merge
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.store import Store
+from tests.report.reading import tables
 from tests.support import as_json
 from tests.tracking.chosen_scores import TINY
 from tests.tracking.ledgers import add_trials, new_ledger
@@ -98,7 +99,7 @@ def test_an_unfinished_search_exports_and_goes_on_from_the_export(machine, train
     out = tmp_path / "export"
     assert not as_json("export", "--home", home, "--out", out)["finished"]
     assert "no verdict yet" in (page := (out / "report.html").read_text())
-    assert "trial 1: power_law" in page
+    assert ["1", "power_law"] in [[row[0], row[1].partition(":")[0]] for row in tables(page)[0]]
     runs = Store.of(out).connect().search_runs(["1"])
     assert sorted(run.info.status for run in runs) == ["FINISHED"] * 3 + ["KILLED"]
     assert (search("power_law", out).verdict, len(trained)) == ("better", 6)
