@@ -129,7 +129,7 @@ def _headline(result: Result) -> str:
     winners = [c.challenger.operator for c in result.duels if c.verdict == "better"]
     rival = result.duels[0].rival_title
     if not winners:
-        return f"No operator here has been shown to beat {rival}."
+        return f"No operator has been shown to beat {rival}."
     return f"{' and '.join(winners)} {'beats' if len(winners) == 1 else 'beat'} {rival}."
 
 

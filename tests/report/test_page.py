@@ -156,7 +156,7 @@ def test_a_comparison_opens_on_its_winners(protocol, tmp_path):
     assert list(captions(page)) == ["confirmation", "samples", "noise", "forward"]
     for pdf in result.report.parent.glob("*.pdf"):
         assert_fits_a_journal(pdf)
-    assert "No operator here has been shown to beat" in replace(result, duels=duels[1:])._repr_html_()
+    assert "No operator has been shown to beat" in replace(result, duels=duels[1:])._repr_html_()
 
 
 @pytest.mark.parametrize(
