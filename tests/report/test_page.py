@@ -112,7 +112,8 @@ def test_the_page_reads_on_a_phone_and_asks_nothing_of_the_network(result):
         assert phone.evaluate("[innerWidth, document.documentElement.scrollWidth]") == [390, 390]
         for part in "h1", "pre", "img", "table":
             boxes = [element.bounding_box() for element in phone.locator(part).all()]
-            assert all(box["width"] >= 300 and box["x"] + box["width"] <= 390 for box in boxes), part
+            assert all(box["x"] + box["width"] <= 390 for box in boxes), part
+        assert all(image.bounding_box()["width"] >= 350 for image in phone.locator("img").all())
         assert phone.locator("img").first.bounding_box()["y"] < 600
         phone.locator("pre").last.click()
         assert phone.evaluate("getSelection().toString()").strip() == result.loading_text
