@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from freqdiff.metrics.significance import Comparison, Scores
 from freqdiff.noise.nearest_offset import NearestOffset
+from freqdiff.system import without_secrets
 from freqdiff.terminal import change_text
 from freqdiff.training.protocol import ObjectiveProtocol, Protocol
 from freqdiff.training.records import WHITE, Run
@@ -120,6 +121,12 @@ def measured(result: "Result", split: str) -> str:
     if isinstance(result.protocol, ObjectiveProtocol):
         return f"Score: {result.protocol.describe(split)}."
     return measurement(result.protocol, split, result.floors[split], result.metric)
+
+
+def loading_text(operator: str, tracking_uri: str = "") -> str:
+    """Return one line of Python that loads `operator` in any folder. It is safe to show to anyone."""
+    arguments = filter(None, [operator, without_secrets(tracking_uri)])
+    return f"import freqdiff; op = freqdiff.load_operator({', '.join(map(repr, arguments))})"
 
 
 def plain(text: str) -> str:
