@@ -206,13 +206,13 @@ def _reporting_failure(ledger: Ledger) -> Iterator[None]:
     """Keep an error's cause in the ledger until the job runs again, and write a report of what ran."""
     page = ledger.folder / FAILURE_FILE
     page.unlink(missing_ok=True)
-    if ledger.summary.tags.pop(ERROR_TAG, None):
+    if ledger.summary.tags.pop(ERROR_TAG, None) is not None:
         ledger.save()
     try:
         yield
     except Exception as error:
-        is_ours = isinstance(error, FreqdiffError)
-        ledger.summary.tags[ERROR_TAG] = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        cause = str(error) if isinstance(error, FreqdiffError) else f"{type(error).__name__}: {error}"
+        ledger.summary = replace(ledger.summary, tags=ledger.summary.tags | {ERROR_TAG: cause})
         with suppress(OSError):  # A full disk must not hide the error.
             ledger.save()
             if ledger.runs:

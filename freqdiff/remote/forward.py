@@ -109,6 +109,7 @@ def serve_ui(head: Head, flags: Flags, port: int | None) -> int:
     """Serve the UI on the head's loopback for as long as the SSH tunnel lasts. Return the exit status."""
     here, there = free_port(port), random.choice(UNCLAIMED_PORTS)
     (record := _record(head, flags)).send()
+    record.fetch()  # The pages tell the user to load operators from this copy.
     words = [*_for(record), "ui", *_words([*flags, ("--port", str(there))])]
     command = head.command(words, ["-L", f"{HOST}:{here}:{HOST}:{there}"])
     with (

@@ -38,7 +38,7 @@ def state_line(ledger: Ledger, state: str, progress: Progress | None) -> str:
     if state == "finished":
         return ""
     if state == "failed":
-        cause = words.plain(ledger.summary.tags.get(ERROR_TAG, "")[:MOST_ERROR_CHARACTERS])
+        cause = text(ledger.summary.tags.get(ERROR_TAG, "")[:MOST_ERROR_CHARACTERS])
         return f"**Failed:** {cause}\nMend the cause. {RESUME}"
     if state == "killed":
         return f"**Killed before it finished.** {RESUME}"
@@ -47,7 +47,7 @@ def state_line(ledger: Ledger, state: str, progress: Progress | None) -> str:
     lines = [f"**Running.** {progress or ''}"]
     for best in ledger.ranked()[:1]:
         score = words.figure(best.final(ledger.metric))
-        lines.append(f"Best so far: {words.plain(best.spec)}, with {ledger.metric.upper()} {score}.")
+        lines.append(f"Best so far: {text(best.spec)}, with {ledger.metric.upper()} {score}.")
     return "\n".join(lines)
 
 
@@ -82,14 +82,20 @@ def keeping_notes(ours: str, present: str) -> str:
 
 
 def links_line(routes: Mapping[str, str]) -> str:
-    return " · ".join(f"[{words.plain(title)}]({route})" for title, route in routes.items())
+    return " · ".join(f"[{text(title)}]({route})" for title, route in routes.items())
 
 
-def bold(text: str) -> str:
-    return f"**{words.plain(text)}**"
+def text(written: str) -> str:
+    """Escape any text, on one line. MLflow's Markdown would also find links, mentions and emoji in it."""
+    escaped = re.sub(r"(?<=[A-Za-z0-9])&#95;(?=[A-Za-z0-9])", "_", words.plain(" ".join(written.split())))
+    return re.sub(r"@|:(?=//|\S*:)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", escaped)
+
+
+def bold(written: str) -> str:
+    return f"**{text(written)}**"
 
 
 def table(header: Sequence[str], *body: Sequence[str]) -> str:
     # MLflow gives cells no padding, so each ends in a wide space.
-    head, *rows = ("| " + "".join(f"{words.plain(cell)}&emsp; | " for cell in row) for row in (header, *body))
+    head, *rows = ("| " + "".join(f"{text(cell)}&emsp; | " for cell in row) for row in (header, *body))
     return "\n".join([head, "|:--" * len(header) + "|", *rows])

@@ -19,6 +19,7 @@ from freqdiff.tracking.registry import (
     back_up,
     create_version,
     host_of,
+    models_of,
     restore,
     versions_of,
 )
@@ -131,8 +132,7 @@ class _Copier:
         self.experiment = open_experiment(self.target, ledger.subject, self.store)
         for run in sorted(runs, key=lambda run: run.data.tags[RUN_TAG] != PARENT):
             self._run(run)
-        own = self.source.search_model_versions(f"tags.search = '{ledger.folder.name}'")
-        models = {version.name for version in own}
+        models = models_of(self.source, ledger)
         for name in models:
             self._model(self.source.get_registered_model(name))
         return models

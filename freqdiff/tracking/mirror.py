@@ -150,7 +150,7 @@ class Mirror:
 
     def _set_state(self, state: str, progress: Progress | None = None) -> None:
         described = self.overview.renew(state, progress, self.tags[PARENT])
-        self.set_tags(PARENT, rows.job_tags(self.ledger, state) | described)
+        self.set_tags(PARENT, rows.job_tags(self.ledger, state, self.tags[PARENT]) | described)
         self.set_status(PARENT, STATUS[state])
 
     def _mirror_runs(self) -> None:
@@ -234,6 +234,10 @@ def open_experiment(client: Any, name: str, store: Store) -> str:
         client.restore_experiment(found.experiment_id)
     client.set_experiment_tag(found.experiment_id, VIEW_PREFIX + ALL_RUNS, saved_view("All runs"))
     return found.experiment_id
+
+
+def our_experiments(client: Any) -> list[Any]:
+    return [found for found in client.search_experiments() if VIEW_PREFIX + ALL_RUNS in found.tags]
 
 
 def all_runs(client: Any, experiment_ids: Sequence[str], only: str, kinds: int = ACTIVE) -> list[Any]:

@@ -17,7 +17,7 @@ from freqdiff.report.page import VERDICT_FILE, verdict_json
 from freqdiff.report.plots import weights_png
 from freqdiff.report.result import INCUMBENT_TITLE, Result
 from freqdiff.report.tables import Sheet
-from freqdiff.tracking.descriptions import bold, table
+from freqdiff.tracking.descriptions import bold, table, text
 from freqdiff.tracking.ledger import NOTE_TAG, Look, Summary
 from freqdiff.tracking.mirror import Mirror
 from freqdiff.tracking.recorder import Recorder
@@ -50,7 +50,7 @@ def summary_of(result: Result) -> Summary:
     headline, *lines = (
         words.verdict_lines(result) if result.trials else [_ranking(result), *words.evidence(result)]
     )
-    summary = Summary(tags={NOTE_TAG: f"{bold(headline)}\n\n{_text(result, lines)}"})
+    summary = Summary(tags={NOTE_TAG: f"{bold(headline)}\n\n{_paragraphs(result, lines)}"})
     if result.trials:
         shown = result.candidate_spec
         summary.tags |= {"candidate": shown, "verdict": _standing(result), CHOSEN_TAG: result.best_origin}
@@ -75,7 +75,7 @@ def summary_of_experiment(
 ) -> Summary:
     """Summarise an experiment. Its row shows the operator with the lowest FID, if all share one condition."""
     tables = [f"{bold(sheet.heading)}\n\n{table(*sheet.texts())}" for sheet in sheets if sheet.heading]
-    note = "\n\n".join([bold(title), *tables, *map(words.plain, notes)])
+    note = "\n\n".join([bold(title), *tables, *map(text, notes)])
     summary = Summary(digest(note), {NOTE_TAG: note})
     scores = {run.spec: [other.fid for other in runs if other.spec == run.spec] for run in runs}
     means = {spec: fmean(fids) for spec, fids in scores.items() if None not in fids}
@@ -229,10 +229,10 @@ class Registration:
         if (mean := _test_mean(result, spec)) is not None:
             tags[f"test_{result.metric}"] = words.figure(mean)
         headline = bold(_version_headline(spec, verdict, result))
-        text = BASELINE_TEXT if verdict == BASELINE else _text(result, words.evidence(result))
+        evidence = BASELINE_TEXT if verdict == BASELINE else _paragraphs(result, words.evidence(result))
         pictures = " ".join(_picture(f"{folder}/{name}") for name in files if name.endswith(".png"))
         number = create_version(
-            self.client, self.name, 1, run_id, tags, f"{headline}\n\n{text}\n\n{pictures}"
+            self.client, self.name, 1, run_id, tags, f"{headline}\n\n{evidence}\n\n{pictures}"
         )
         return self.client.get_model_version(self.name, number)
 
@@ -289,9 +289,9 @@ def _test_mean(result: Result, spec: str) -> float | None:
     return next((side.mean for side in result.sides if side.operator == spec), None)
 
 
-def _text(result: Result, lines: list[str]) -> str:
+def _paragraphs(result: Result, lines: list[str]) -> str:
     measured = [words.measured(result, "test")] if result.duels else []
-    return "\n\n".join(map(words.plain, lines + measured))
+    return "\n\n".join(map(text, lines + measured))
 
 
 def _picture(path: str) -> str:

@@ -280,6 +280,11 @@ def versions_of(client: Any, name: str) -> list[Any]:
     return sorted((v for v in found if ORIGIN_TAG in v.tags), key=lambda version: int(version.version))
 
 
+def models_of(client: Any, ledger: Ledger) -> set[str]:
+    """Return the names of the registered models in which a search has a version."""
+    return {version.name for version in client.search_model_versions(f"tags.search = '{ledger.folder.name}'")}
+
+
 def host_of(version: Any) -> str:
     """Return the id of the run whose artifacts hold the version's files."""
     return version.tags.get(HOST_TAG, version.run_id)

@@ -15,9 +15,10 @@ from freqdiff.tracking.mirror import (
     Mirror,
     all_runs,
     driver_of,
+    our_experiments,
 )
 from freqdiff.tracking.overview import ADDRESS_TAG, address_digest
-from freqdiff.tracking.registry import BACKUP_FILE, Backup, add_loading_lines, restore
+from freqdiff.tracking.registry import BACKUP_FILE, Backup, add_loading_lines, models_of, restore
 from freqdiff.tracking.store import ARRIVED, BESIDE_TAG, Store, store_errors
 from freqdiff.tracking.views import SEARCH_TAG
 
@@ -51,7 +52,9 @@ def fill_from_ledgers(store: Store, running: Path | None = None) -> None:
 def refresh(store: Store, running_only: bool = False) -> None:
     """Mark the jobs that were killed, and renew pages that were written for another address or release."""
     client, folders = store.connect(), {folder.name: folder for folder in store.searches()}
-    experiments = [found.experiment_id for found in client.search_experiments()]
+    experiments = [found.experiment_id for found in our_experiments(client)]
+    if not experiments:
+        return
     only = f"tags.`{RUN_TAG}` = '{PARENT}'" + (" and attributes.status = 'RUNNING'" if running_only else "")
     for parent in all_runs(client, experiments, only):
         tags = parent.data.tags
@@ -72,8 +75,8 @@ def _renew(store: Store, folder: Path, job_id: str) -> None:
     if Ledger.is_locked(folder) or (ledger := Ledger.read(folder)).id != job_id:
         return
     mirror = Mirror(store, ledger)
-    if (backup := folder / BACKUP_FILE).exists():
-        add_loading_lines(mirror.client, Backup.read(backup).name, store)
+    for model in models_of(mirror.client, ledger):
+        add_loading_lines(mirror.client, model, store)
     status = mirror.status[PARENT]
     # Earlier releases recorded no state beside the status.
     mirror.finish("killed" if status == "RUNNING" else mirror.tags[PARENT].get("state", status.lower()))

@@ -15,16 +15,16 @@ from freqdiff.training.records import Run
 TRAINING_CURVES = "loss", "worst_final_snr", "resumed_at_step"
 
 
-def job_tags(ledger: Ledger, state: str) -> dict[str, str]:
+def job_tags(ledger: Ledger, state: str, present: Mapping[str, str]) -> dict[str, str]:
     """Return the parent run's tags. Until there is a result, its operator is the best so far."""
-    kept = {name: value for name, value in ledger.summary.tags.items() if name != NOTE_TAG}
-    so_far = next((run.spec for run in ledger.ranked()), "")
-    tags = {"operator": kept.get("candidate", so_far), "verdict": "", ERROR_TAG: "", **kept}
-    return (
-        tags
-        | {"search": ledger.folder.name, "state": state}
-        | ({} if state == "finished" else {"verdict": state})
-    )
+    result = {name: value for name, value in ledger.summary.tags.items() if name != NOTE_TAG}
+    if "candidate" in present and not ledger.summary.edition:  # Earlier ledgers did not keep these.
+        result |= {name: present[name] for name in ("candidate", "verdict")}
+    elif state != "finished":
+        result["verdict"] = state
+    operator = result.get("candidate") or next((run.spec for run in ledger.ranked()), "")
+    tags = {"operator": operator, "verdict": "", ERROR_TAG: "", "search": ledger.folder.name, "state": state}
+    return tags | result
 
 
 def run_tags(ledger: Ledger, run: Run) -> dict[str, str]:

@@ -14,9 +14,10 @@ from tempfile import TemporaryDirectory
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import is_writable
 from freqdiff.system import ending_new_children
+from freqdiff.tracking.mirror import our_experiments
 from freqdiff.tracking.repair import fill_from_ledgers, refresh
 from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS, Store, quiet_mlflow, store_errors
-from freqdiff.tracking.views import ALL_RUNS, CLASSIC, VIEW_PREFIX, Leader, model_route, view_route
+from freqdiff.tracking.views import ALL_RUNS, CLASSIC, Leader, model_route, view_route
 
 HOST, USUAL_PORT = "127.0.0.1", 5000
 SECONDS_BETWEEN_LOOKS = 3
@@ -26,13 +27,12 @@ APP = "freqdiff_ui"
 def links(store: Store, address: str) -> dict[str, str]:
     """Return links by title. Each experiment's first link opens its latest decision, and ranks the trials."""
     with store.reading() as client:
-        experiments = client.search_experiments()
+        experiments = our_experiments(client)
     routes = {}
     for found in experiments:
         if leader := Leader.of(found.tags):
             routes[leader.name] = leader.route
-        if VIEW_PREFIX + ALL_RUNS in found.tags:
-            routes[f"Runs on {found.name}"] = view_route(found.experiment_id, ALL_RUNS)
+        routes[f"Runs on {found.name}"] = view_route(found.experiment_id, ALL_RUNS)
     # A data set gets its experiment when its first run starts.
     routes = (routes or {"Experiments": f"#/experiments?{CLASSIC}"}) | {"Best operators": model_route()}
     return {title: f"{address}/{route}" for title, route in routes.items()}

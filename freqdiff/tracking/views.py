@@ -19,13 +19,13 @@ CLASSIC = "workflowType=machine_learning"  # Without this, the UI opens its GenA
 # The widths are in pixels. MLflow leaves out a column that no run has.
 COLUMNS = {
     "tags.`verdict`": 105,
-    "tags.`operator`": 270,
-    **{f"metrics.`{split}{metric}`": 90 for metric in ("fid", "score") for split in ("", "test_")},
-    "tags.`search`": 250,
+    "tags.`operator`": 285,
+    **{f"metrics.`{split}{metric}`": 85 for metric in ("fid", "score") for split in ("", "test_")},
+    "tags.`search`": 215,
     "metrics.`kid`": 90,
     "metrics.`test_kid`": 90,
 }
-WIDTHS = {"attributes.`Run Name`": 300, "runDateAndNestInfo": 50, **COLUMNS, "duration": 80}
+WIDTHS = {"attributes.`Run Name`": 290, "runDateAndNestInfo": 85, **COLUMNS, "duration": 80}
 LAYOUT = {
     "selectedColumns": list(COLUMNS),
     "columnOrder": list(WIDTHS),

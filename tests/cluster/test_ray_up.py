@@ -15,6 +15,7 @@ from huggingface_hub.constants import HF_HOME
 from freqdiff.experiments.selective import Table2
 from freqdiff.files import write_json
 from freqdiff.schema import read_yaml
+from tests.browser import needs_chromium
 from tests.cluster.hosts import ADDRESSES, HELPERS, HOME, OFFLINE, network
 from tests.servers import wait_until
 from tests.support import ROOT, TINY
@@ -176,6 +177,18 @@ class TestWorkersFromZero:
         assert "mnist-5k" in runs
         assert interrupt(ui) == 130
         wait_until(lambda: "mlflow" not in head.run("ps", "-eo", "args")[0], seconds=30)
+
+    @needs_chromium
+    def test_the_text_on_the_tunnels_first_screen_loads_the_operator_on_the_laptop(self, laptop):
+        # The head has no such folder, and the first copy of the record is not where Python looks.
+        laptop.run("mkdir", "viewing", "pasting")
+        ui = laptop.start("env", "--chdir=viewing", "freqdiff", "ui", "--cluster", f"{HOME}/cluster.yaml")
+        link = wait_for(ui, r"http\S+(?=\n)", "out")[0]
+        text = laptop.run("python", "-P", ROOT / "tests/browser.py", link)[0].strip()
+        assert interrupt(ui) == 130
+        assert f"{HOME}/viewing/freqdiff-runs" in text
+        out, _ = laptop.run("env", "--chdir=pasting", "python", "-c", f"{text}; print(op, op.size)")
+        assert out == "white (32, 32)\n"
 
     def test_an_export_comes_home_and_opens_there(self, laptop):
         result = json.loads(laptop.run("freqdiff", "export", "--out", "my export", "--json")[0])

@@ -1,16 +1,16 @@
 """One search, from the wheel, on a machine with no network and no cache; then all that users do with it."""
 
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import freqdiff
 from freqdiff.cli import run
 from freqdiff.tracking.store import Store
+from tests.browser import chromium, copied, follow, new_page
 from tests.support import ROOT
 
 
@@ -115,21 +115,15 @@ def test_the_operator_loads_from_another_folder(result, monkeypatch, tmp_path):
     )
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_best_operator_is_three_clicks_into_the_ui(result, module_shell):
-    ui = module_shell.start(sys.executable, "-m", "freqdiff", "ui", "--port", 0)
-    link = ui.wait_for(lambda: re.search(r"Runs on mnist-5k: (\S+)\n", ui.out.read_text()))[1]
-    # The browser can resolve no name, so it reaches nothing but the server.
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline).new_page()
-        page.set_default_timeout(90_000)
-        page.goto(link)
-        expect(page.get_by_role("link", name=result["name"])).to_be_visible(timeout=90_000)
-        page.get_by_role("link", name="Model registry").click()
-        page.get_by_role("button", name="Try it now").click()  # MLflow's welcome, shown once
-        page.get_by_role("link", name="mnist-5k-32px").click()
-        expect(page.get_by_text("Best operator for mnist-5k")).to_contain_text(result["best"], timeout=90_000)
+def test_the_installed_ui_opens_on_the_decision_and_leads_to_its_pictures(result, module_shell):
+    site = module_shell.folder / "site"
+    ui = module_shell.start(site / "bin/freqdiff", "ui", "--port", 0, PYTHONPATH=str(site))
+    link = ui.wait_for(lambda: re.search(r"http\S+(?=\n)", ui.out.read_text()))[0]
+    with chromium() as browser:
+        page = new_page(browser, link)
+        assert result["model_uri"] in copied(page)
+        page = follow(page, "Registered model")
+        expect(page.locator("strong").first).to_contain_text(result["best"])
         for name in "weights", "samples":
             picture = page.locator(f'img[src$="{name}.png"]')
             expect(picture).to_be_visible()

@@ -126,6 +126,15 @@ def job(monkeypatch):
     return stand_in
 
 
+def test_a_job_is_told_where_its_record_is_copied(job, monkeypatch, home):
+    job(lambda words: 1)
+    commands_run, run = [], Head.run
+    monkeypatch.setattr(Head, "run", lambda head, *words: commands_run.append(words) or run(head, *words))
+    assert cli.run(["search", "--dataset", "mnist", "--home", "mine"]) == 1
+    [attach] = [words for words in commands_run if "attach" in words]
+    assert attach[:2] == ("env", f"FREQDIFF_COPY={Path('mine').absolute()}")
+
+
 @pytest.mark.parametrize("experiment", ["table2", "--local"])
 def test_the_head_parses_what_was_typed(job, experiment):
     arrived = []

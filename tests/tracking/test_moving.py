@@ -133,7 +133,7 @@ def test_the_ui_serves_an_empty_home_and_shows_what_arrives(tmp_path, monkeypatc
         assert list(next(links)) == ["Experiments", "Best operators"]
         add_trials(new_ledger(tmp_path / "head"), 2)
         copy(tmp_path / "head", home)
-        assert list(next(links)) == ["Runs on digits"]
+        assert list(next(links)) == ["mine", "Runs on digits"]
         query = json.dumps({"experiment_ids": ["1"]}).encode()
         address = f"{server.address}/api/2.0/mlflow/runs/search"
         with urllib.request.urlopen(

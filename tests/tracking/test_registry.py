@@ -59,7 +59,7 @@ def test_best_moves_only_by_beating_the_holder(search, home, trained):
     (model,) = client.search_registered_models()
     assert model.name.startswith("mnist-5k-32px-ddpm-12steps-")
     versions = sorted(client.search_model_versions(), key=lambda version: int(version.version))
-    assert [v.tags["verdict"] for v in versions] == ["baseline", "worse", "better", "better", "better"]
+    assert [v.tags["verdict"] for v in versions] == ["baseline", "worse", "better", "lost_to_best", "better"]
     assert float(versions[-1].tags["test_fid"]) == pytest.approx(10, rel=0.01)
     assert json.loads(versions[-1].tags["protocol"])["train"]["steps"] == 12
     with pytest.raises(InputError, match="did you mean"):
