@@ -163,5 +163,10 @@ def without_secrets(uri: str) -> str:
     return "" if "@" in "".join(query) else scheme + separator + place.rpartition("@")[2]
 
 
+def without_logins(error: str) -> str:
+    """Return an error's text without the password or token in any address that it quotes."""
+    return re.sub(r"[\w+]+://\S+", lambda uri: without_secrets(uri[0]), error)
+
+
 def on_head() -> bool:
     return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ or head_config() is not None

@@ -21,6 +21,7 @@ from freqdiff.report import words
 from freqdiff.report.page import PAGE_FILE, write_report
 from freqdiff.report.result import Result
 from freqdiff.runtime.pool import Pool
+from freqdiff.system import without_logins
 from freqdiff.terminal import console, counted, progress_bar
 from freqdiff.tracking.descriptions import Progress
 from freqdiff.tracking.ledger import ERROR_TAG, Ledger, Summary
@@ -212,7 +213,9 @@ def _reporting_failure(ledger: Ledger) -> Iterator[None]:
         yield
     except Exception as error:
         cause = str(error) if isinstance(error, FreqdiffError) else f"{type(error).__name__}: {error}"
-        ledger.summary = replace(ledger.summary, tags=ledger.summary.tags | {ERROR_TAG: cause})
+        ledger.summary = replace(
+            ledger.summary, tags=ledger.summary.tags | {ERROR_TAG: without_logins(cause)}
+        )
         with suppress(OSError):  # A full disk must not hide the error.
             ledger.save()
             if ledger.runs:

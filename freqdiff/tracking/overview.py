@@ -28,6 +28,7 @@ class Overview:
     def __init__(self, client: Any, store: Store, ledger: Ledger, experiment_id: str, run_id: str) -> None:
         self.client, self.store, self.ledger = client, store, ledger
         self.experiment_id, self.run_id = experiment_id, run_id
+        self.own_page = views.run_route(experiment_id, run_id)
         self._rankings: dict[Role, str] = {}  # the route to each role's saved view
 
     def renew(self, state: str, progress: Progress | None, tags: Mapping[str, str]) -> dict[str, str]:
@@ -47,14 +48,19 @@ class Overview:
             decision = with_loading_line(headline, model_uri, self.store.address) if model else headline
             return "\n".join(filter(None, [now, decision]))
 
-        own_page = {self.ledger.folder.name: views.run_route(self.experiment_id, self.run_id)}
-        self._lead(f"{answer(f'models:/{model}@{BEST}')}\n{links_line(own_page | routes)}", bool(model))
+        named = {self.ledger.folder.name: self.own_page} | routes
+        self._lead(f"{answer(f'models:/{model}@{BEST}')}\n{links_line(named)}", bool(model))
         ours = f"{answer(self._chosen_uri(model))}\n{links_line(routes)}\n\n{rest}"
         return {
             NOTE_TAG: keeping_notes(ours, self._present_note()),
             WRITTEN_TAG: edition,
             ADDRESS_TAG: address,
         }
+
+    def route(self) -> str:
+        """Return the route to the experiment's first screen if it opens on this job, else to its page."""
+        leader = views.Leader.of(self.client.get_experiment(self.experiment_id).tags)
+        return leader.route if leader and leader.id == self.ledger.id else self.own_page
 
     def _model(self) -> str:
         """Return the name of the registered model that holds the search's decision, if there is one."""
@@ -101,7 +107,7 @@ class Overview:
             changed=(page if page.exists() else ledger.folder / LEDGER_FILE).stat().st_mtime,
             id=ledger.id,
             name=ledger.folder.name,
-            route=next(iter(self._rankings.values()), views.run_route(self.experiment_id, self.run_id)),
+            route=next(iter(self._rankings.values()), self.own_page),
         )
         if not (leader := views.Leader.of(tags)) or leader.id == ours.id or leader < ours:
             self.client.set_experiment_tag(

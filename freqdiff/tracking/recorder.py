@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -13,7 +14,6 @@ from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.mirror import Mirror
 from freqdiff.tracking.repair import fill_from_ledgers
 from freqdiff.tracking.store import Store, cause_of, quiet_mlflow, refusal, store_errors
-from freqdiff.tracking.views import run_route
 
 Value = TypeVar("Value")
 PAUSE_SECONDS = 3
@@ -26,7 +26,7 @@ class Recorder:
         self.store, self.ledger = store, ledger
         self.behind = ""  # advice for the user while MLflow lags behind the ledger, and otherwise empty
         self.progress: Progress | None = None
-        self._link = ""  # to the job's page, if a server holds it
+        self._is_announced = False
         self._quiet = quiet_mlflow()
         self._mirror: Mirror | None = None
         self._lock = threading.Lock()
@@ -56,7 +56,6 @@ class Recorder:
                 if not self._mirror:
                     fill_from_ledgers(self.store, running=self.ledger.folder)
                     self._mirror = Mirror(self.store, self.ledger)
-                    self._announce(self._mirror)
                 self._mirror.catch_up(self.progress)
                 result = action(self._mirror)
             except BaseException as error:
@@ -78,27 +77,29 @@ class Recorder:
             self._thread.join()
         self.progress = None
         if error is None:
-            self.when_caught_up(lambda mirror: mirror.close("finished"))
+            self.when_caught_up(partial(self._end, "finished"))
         elif not self.behind:
             with suppress(Exception):  # A failure here must not hide the original error.
-                state = "failed" if isinstance(error, Exception) else "killed"
-                self.when_caught_up(lambda mirror: mirror.close(state))
-        if self._link and not self.behind:
-            console.print(f"In MLflow: {self._link}")
+                self.when_caught_up(
+                    partial(self._end, "failed" if isinstance(error, Exception) else "killed")
+                )
         if self.behind and self.store.is_server:
             console.print(f"The MLflow record is behind: {self.behind} The same command then catches up.")
 
-    def _announce(self, mirror: Mirror) -> None:
+    def _end(self, state: str, mirror: Mirror) -> None:
+        mirror.close(state)
         if self.store.site:
-            is_news = self._thread.is_alive() and not self._link
-            self._link = f"{self.store.site}/{run_route(mirror.experiment_id, mirror.parent_id)}"
-            if is_news:
-                console.print(f"Follow it in MLflow: {self._link}")
+            console.print(f"In MLflow: {self.store.site}/{mirror.overview.route()}")
+
+    def _announce(self, mirror: Mirror) -> None:
+        if self.store.site and not self._is_announced:
+            console.print(f"Follow it in MLflow: {self.store.site}/{mirror.overview.own_page}")
+        self._is_announced = True
 
     def _follow(self) -> None:
         while not self._stopping.is_set():
             try:
-                self.when_caught_up(lambda mirror: None)
+                self.when_caught_up(self._announce)
             except Exception as error:  # The database may only be busy. `_close` raises a lasting fault.
                 self._fall_behind(error)
             self._stopping.wait(PAUSE_SECONDS)

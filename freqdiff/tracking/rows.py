@@ -9,6 +9,7 @@ from typing import Any
 from freqdiff.errors import InputError
 from freqdiff.noise.families import FAMILIES, White
 from freqdiff.noise.grid import cycles_per_pixel
+from freqdiff.system import without_logins
 from freqdiff.tracking.ledger import ERROR_TAG, NOTE_TAG, Ledger
 from freqdiff.training.records import Run
 
@@ -33,7 +34,7 @@ def run_tags(ledger: Ledger, run: Run) -> dict[str, str]:
         "operator": run.spec,
         "verdict": _verdict(ledger, run),
         "state": run.state,
-        ERROR_TAG: run.error,
+        ERROR_TAG: without_logins(run.error),
         "scored": ledger.measured.get(run.split, ""),
     }
 

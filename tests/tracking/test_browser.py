@@ -18,7 +18,7 @@ from freqdiff import FreqdiffError, cli
 from freqdiff.tracking.store import Store
 from freqdiff.tracking.ui import free_port
 from freqdiff.training.records import Report
-from tests.browser import cells, chromium, column, copied, follow, in_view, loading_line, new_page
+from tests.browser import cells, chromium, column, copied, follow, in_view, new_page
 from tests.servers import mlflow_server, wait_until
 from tests.shell import Shell
 from tests.stand_ins import scored, without_ray
@@ -303,17 +303,17 @@ def test_a_search_on_a_tracking_server_prints_a_link_that_leads_to_its_operator(
         assert "secret" not in out + err
         monkeypatch.delenv("MLFLOW_TRACKING_URI")
 
-        page = visit(re.search(r"In MLflow: (\S+)", err)[1])
+        link = re.search(r"In MLflow: (\S+)", err)[1]
+        assert out.startswith(f"remote: {link}\n")
+        page = visit(link)
         expect(page.locator("p > strong").first).to_contain_text(f"Train with {result.candidate}")
-        # This is MLflow's own server, where it takes a triple click to select a line.
+        assert column(page, VERDICT)[0] == "better"
+        # MLflow's own server cuts the description short, and it takes a triple click to select a line.
+        page.locator('[data-component-id="mlflow.experiment.metadata_editor.expand_button"]').click()
         text = copied(page, clicks=3)
         assert ("secret" not in text, paste(text)) == (True, result.candidate)
 
-        page = visit(re.match(r"remote: (\S+)", out)[1])
-        assert column(page, VERDICT)[0] == "better"
         page.get_by_role("button", name="Override saved view").click()
-        page.locator('[data-component-id="mlflow.experiment.metadata_editor.expand_button"]').click()
-        in_view(loading_line(page))
         expect(open_run(page, "trial 0").get_by_text("About this run")).to_be_visible()
         page.go_back()
         assert column(page, VERDICT)[0] == "better"

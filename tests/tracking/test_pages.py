@@ -152,7 +152,7 @@ def test_only_a_job_that_is_not_running_here_or_elsewhere_is_marked_killed(home)
 
 def test_an_error_is_shown_until_the_search_has_run_again(home, monkeypatch, capsys):
     def no_space(*arguments):
-        raise FreqdiffError("no space")
+        raise FreqdiffError("no space at s3://me:secret@bucket")
 
     without_ray(monkeypatch)
     with monkeypatch.context() as failing, pytest.raises(FreqdiffError):
@@ -160,6 +160,7 @@ def test_an_error_is_shown_until_the_search_has_run_again(home, monkeypatch, cap
         objectives.search(objectives.bowl, home)
     report = Path(re.search("Report of what ran: (.*)", capsys.readouterr().err)[1])
     assert "trial 2: power_law" in report.read_text()
+    assert "secret" not in report.read_text() + str(parents(Store.of(home))[0].data.tags)
     (home / "mlflow.db").unlink()  # The ledger holds the cause.
     export_search(store := Store.of(home), None, home / "export")
     assert parents(Store.of(home / "export"))[0].data.tags[NOTE_TAG].startswith("**Failed:** no space")
