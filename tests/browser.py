@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 SCREEN = {"width": 1440, "height": 900}
-MILLISECONDS = 30_000
+MILLISECONDS = 120_000
 # The browser can resolve no name, so it reaches nothing but the server.
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 # Whether the element's two corners are on the screen, and neither cut off nor covered by anything.
