@@ -21,6 +21,7 @@ from freqdiff.report import words
 from freqdiff.report.page import PAGE_FILE, write_report
 from freqdiff.report.result import Result
 from freqdiff.runtime.pool import Pool
+from freqdiff.system import without_logins
 from freqdiff.terminal import console, counted, progress_bar
 from freqdiff.tracking.descriptions import Progress
 from freqdiff.tracking.ledger import ERROR_TAG, Ledger, Summary
@@ -206,13 +207,15 @@ def _reporting_failure(ledger: Ledger) -> Iterator[None]:
     """Keep an error's cause in the ledger until the job runs again, and write a report of what ran."""
     page = ledger.folder / FAILURE_FILE
     page.unlink(missing_ok=True)
-    if ledger.summary.tags.pop(ERROR_TAG, None):
+    if ledger.summary.tags.pop(ERROR_TAG, None) is not None:
         ledger.save()
     try:
         yield
     except Exception as error:
-        is_ours = isinstance(error, FreqdiffError)
-        ledger.summary.tags[ERROR_TAG] = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        cause = str(error) if isinstance(error, FreqdiffError) else f"{type(error).__name__}: {error}"
+        ledger.summary = replace(
+            ledger.summary, tags=ledger.summary.tags | {ERROR_TAG: without_logins(cause)}
+        )
         with suppress(OSError):  # A full disk must not hide the error.
             ledger.save()
             if ledger.runs:
