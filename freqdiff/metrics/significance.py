@@ -161,9 +161,9 @@ class Comparison:
     @cached_property
     def ignores_seeds(self) -> bool:
         """Whether scores repeat across seeds, in which case they say nothing about seed-to-seed variation."""
-        if len(self._pairs) < 2:
+        if len(self.pairs) < 2:
             return False
-        scores = np.array(self._pairs)
+        scores = np.array(self.pairs)
         # Summing in another order changes the last digits, which must not count as variation.
         tolerance = min(1e-5 * abs(scores).mean(), 1e-3 * abs(np.diff(scores).mean()))
         same = abs(scores[:, None] - scores) <= tolerance
@@ -174,7 +174,7 @@ class Comparison:
     def difference(self) -> Difference | None:
         if self.ignores_seeds:
             return None
-        gaps = [on_test_scale(self.metric, a) - on_test_scale(self.metric, b) for a, b in self._pairs]
+        gaps = [on_test_scale(self.metric, a) - on_test_scale(self.metric, b) for a, b in self.pairs]
         return Difference.of(gaps, self.errors.shared_by(self.looks)) if len(gaps) >= 2 else None
 
     @property
@@ -189,7 +189,7 @@ class Comparison:
     def verdict(self) -> Verdict:
         if self.difference is None:
             return "worse" if not self.challenger.scores and not self.rival.diverged else "undecided"
-        verdict = self.difference.verdict(self._margin_on_test_scale)
+        verdict = self.difference.verdict(self.margin_on_test_scale)
         # Seeds that did not diverge are a biased sample. They cannot show a win for the challenger, or
         # support any verdict if the rival diverged.
         return "undecided" if self.rival.diverged or (self.diverged and verdict == "better") else verdict
@@ -204,7 +204,7 @@ class Comparison:
     def seeds_to_settle(self) -> int | None:
         if not self.needs_seeds or self.difference is None or not self.difference.spread:
             return None
-        return self.difference.seeds_to_settle(self._margin_on_test_scale, self.seeds, self.next_errors)
+        return self.difference.seeds_to_settle(self.margin_on_test_scale, self.seeds, self.next_errors)
 
     @property
     def minutes_to_settle(self) -> int | None:
@@ -228,15 +228,15 @@ class Comparison:
         }
 
     @property
-    def _pairs(self) -> list[tuple[float, float]]:
+    def pairs(self) -> list[tuple[float, float]]:
         return [(a, b) for a, b in self.by_seed if a is not None and b is not None]
 
     @property
-    def _margin_on_test_scale(self) -> float:
+    def margin_on_test_scale(self) -> float:
         return -math.log1p(-self.margin) if self.metric == "fid" else self.margin * abs(self.rival.mean or 0)
 
     def _side(self, index: int) -> Scores:
         side = Scores.of([pair[index] for pair in self.by_seed], self.specs[index])
         # The mean is over the seeds that are compared, so that it agrees with the difference.
-        counted = [pair[index] for pair in self._pairs] or side.scores
+        counted = [pair[index] for pair in self.pairs] or side.scores
         return replace(side, mean=typical(self.metric, counted)) if counted else side

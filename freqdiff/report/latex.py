@@ -77,7 +77,7 @@ def _side(comparison: Comparison, side: Scores) -> str:
 def _mean_interval(comparison: Comparison, side: Scores) -> tuple[float, float] | None:
     """Return Student's interval for one side's mean, over the same seeds as that mean."""
     index, metric = comparison.specs.index(side.operator), comparison.metric
-    scores = [pair[index] for pair in comparison._pairs] or side.scores
+    scores = [pair[index] for pair in comparison.pairs] or side.scores
     if len(scores) < 2 or comparison.ignores_seeds:
         return None
     tail = (1 - MEAN_CONFIDENCE) / 2
@@ -88,7 +88,7 @@ def _mean_interval(comparison: Comparison, side: Scores) -> tuple[float, float] 
 def _change(comparison: Comparison) -> str:
     gap, title = comparison.difference, f"Change: {comparison.verdict.replace('_', ' ')}"
     texts = [change_text(comparison.metric, v) for v in (gap.estimate, gap.low, gap.high)] if gap else []
-    return _row(title, _number(texts[0]) if gap else "--", _interval(texts[1:]), str(len(comparison._pairs)))
+    return _row(title, _number(texts[0]) if gap else "--", _interval(texts[1:]), str(len(comparison.pairs)))
 
 
 def _interval(ends: Sequence[str]) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import platform
-import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
@@ -22,6 +21,7 @@ from freqdiff.report.tables import runs_table, write_csv
 from freqdiff.report.trials import Trials
 from freqdiff.schema import yaml_text
 from freqdiff.settings.sections import Settings
+from freqdiff.system import without_logins
 from freqdiff.terminal import some_of
 from freqdiff.training.records import Run
 
@@ -69,7 +69,7 @@ def verdict_json(result: Result) -> dict[str, Any]:
 
 def notebook_view(result: Result) -> str:
     """Return the top of the report as HTML that has no style of its own, so that it suits any notebook."""
-    parts = [tag("h3", _headline(result)), *_answer(result), *_evidence(result)]
+    parts = [tag("h3", words.headline(result)), *_answer(result), *_evidence(result)]
     if (overview := result.report.with_name(OVERVIEW_FILE)).exists():
         parts.append(picture(overview.read_bytes(), "overview"))
     if result.trials:
@@ -99,11 +99,6 @@ def causes(runs: Sequence[Run]) -> list[str]:
     return [paragraph(f"{some_of(names).capitalize()} {cause}") for cause, names in ended.items()]
 
 
-def without_logins(error: str) -> str:
-    """Return an error's text without the password or token in any address that it quotes."""
-    return re.sub(r"[\w+]+://\S+", lambda uri: words.without_secrets(uri[0]), error)
-
-
 def _page(result: Result, pictures: Mapping[str, bytes]) -> str:
     def section(title: str, name: str, caption: Callable[[Result], str]) -> list[str]:
         return [tag("h2", title), figure(pictures[name], name, caption(result))] if name in pictures else []
@@ -119,18 +114,7 @@ def _page(result: Result, pictures: Mapping[str, bytes]) -> str:
     if result.trials:
         parts += trial_section(Trials.of(result), pictures["trials"], words.measured(result, "validation"))
     title = f"{result.name}: {result.protocol.subject}, {result.protocol.budget}"
-    return document(title, parts, _headline(result))
-
-
-def _headline(result: Result) -> str:
-    """Return the decision. A comparison makes none, so it states which operators won."""
-    if result.trials:
-        return words.verdict_lines(result)[0]
-    winners = [c.challenger.operator for c in result.duels if c.verdict == "better"]
-    rival = result.duels[0].rival_title
-    if not winners:
-        return f"No operator has been shown to beat {rival}."
-    return f"{' and '.join(winners)} {'beats' if len(winners) == 1 else 'beat'} {rival}."
+    return document(title, parts, words.headline(result))
 
 
 def _answer(result: Result) -> list[str]:

@@ -101,7 +101,7 @@ def _changes(comparison: Comparison) -> np.ndarray:
 
 
 def _margin(comparison: Comparison) -> float:
-    return _shown(comparison, -comparison._margin_on_test_scale)
+    return _shown(comparison, -comparison.margin_on_test_scale)
 
 
 def _shown(comparison: Comparison, difference: float) -> float:

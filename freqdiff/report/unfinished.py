@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from freqdiff.report.figures import metric_name, png
 from freqdiff.report.markup import document, paragraph, table, tag
-from freqdiff.report.page import causes, trial_section, without_logins
+from freqdiff.report.page import causes, trial_section
 from freqdiff.report.trial_plots import trials_figure
 from freqdiff.report.trials import Trials, outcome
+from freqdiff.system import without_logins
 from freqdiff.training.records import Run
 
 

@@ -1,5 +1,6 @@
 """A result as sentences, shared so that the terminal, the report and the registry all say the same."""
 
+import math
 import re
 from typing import TYPE_CHECKING
 
@@ -47,12 +48,27 @@ def mean_name(metric: str) -> str:
 
 def verdict_lines(result: "Result") -> list[str]:
     """Return the decision, if the result is a search's, and then the evidence."""
-    if not result.trials:
-        return evidence(result)
-    return [
-        ("Train longer before you rely on this. " if result.learnt_too_little else "") + decision(result),
-        *evidence(result),
-    ]
+    return ([headline(result)] if result.trials else []) + evidence(result)
+
+
+def headline(result: "Result") -> str:
+    """Return a search's decision, or a comparison's outcome, in one sentence."""
+    if result.trials:
+        warning = "Train longer before you rely on this. " if result.learnt_too_little else ""
+        return warning + decision(result)
+    best = best_challenger(result)
+    if best.verdict != "better":
+        return f"No operator has been shown to beat {best.rival_title}."
+    among = ", and has the best score of those that do" if len(result.duels) > 1 else ""
+    return f"{best.challenger.operator} beats {best.rival_title}{among}."
+
+
+def best_challenger(result: "Result") -> Comparison:
+    def rank(comparison: Comparison) -> tuple[bool, float]:
+        side = comparison.challenger
+        return comparison.verdict != "better", side.mean if side.scores else math.inf
+
+    return min(result.duels, key=rank)
 
 
 def evidence(result: "Result") -> list[str]:

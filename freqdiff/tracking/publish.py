@@ -1,7 +1,6 @@
 """Publishing a result in MLflow: the parent run's summary, and the best operators in the registry."""
 
 import json
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,6 @@ from statistics import fmean
 from typing import Any, Literal, TypeVar
 
 from freqdiff.files import digest
-from freqdiff.metrics.significance import Comparison
 from freqdiff.noise.operator import Operator
 from freqdiff.noise.serialization import OPERATOR_FILE, operator_text
 from freqdiff.report import words
@@ -47,9 +45,7 @@ LOST, LEVEL = "lost_to_best", "not_above_best"
 
 
 def summary_of(result: Result) -> Summary:
-    headline, *lines = (
-        words.verdict_lines(result) if result.trials else [_ranking(result), *words.evidence(result)]
-    )
+    headline, lines = words.headline(result), words.evidence(result)
     summary = Summary(tags={NOTE_TAG: f"{bold(headline)}\n\n{_paragraphs(result, lines)}"})
     if result.trials:
         shown = result.candidate_spec
@@ -59,7 +55,7 @@ def summary_of(result: Result) -> Summary:
             if (mean := _test_mean(result, spec)) is not None:
                 summary.metrics[f"{title}_test_{result.metric}"] = mean
     else:
-        shown = (best := _best_challenger(result)).challenger.operator
+        shown = (best := words.best_challenger(result)).challenger.operator
         summary.tags |= {"operator": shown, "verdict": best.verdict}
     if (mean := _test_mean(result, shown)) is not None:
         summary.metrics[f"test_{result.metric}"] = mean
@@ -264,25 +260,6 @@ def _advice(tags: Mapping[str, str], result: Result) -> str:
     if tags["verdict"] == BASELINE:
         return f"Keep to {tags['operator']}: no operator has beaten it {scope}."
     return f"Train with {tags['operator']}: it is the best operator {scope}."
-
-
-def _best_challenger(result: Result) -> Comparison:
-    def rank(comparison: Comparison) -> tuple[bool, float]:
-        return (
-            comparison.verdict != "better",
-            comparison.challenger.mean if comparison.challenger.scores else math.inf,
-        )
-
-    return min(result.duels, key=rank)
-
-
-def _ranking(result: Result) -> str:
-    """Return a comparison's outcome in one sentence."""
-    best = _best_challenger(result)
-    if best.verdict != "better":
-        return f"No operator has been shown to beat {best.rival_title}."
-    among = ", and has the best score of those that do" if len(result.duels) > 1 else ""
-    return f"{best.challenger.operator} beats {best.rival_title}{among}."
 
 
 def _test_mean(result: Result, spec: str) -> float | None:
