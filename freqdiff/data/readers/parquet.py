@@ -29,7 +29,7 @@ _ROWS_AT_ONCE = 32
 def parquet_readers(entry: Entry, hints: Hints) -> list[Reader]:
     with entry.open() as file:
         table = pq.ParquetFile(file)
-        candidates = _image_columns(schema := table.schema_arrow)
+        candidates = image_columns(schema := table.schema_arrow)
         groups = [table.metadata.row_group(number) for number in range(table.num_row_groups)]
     if not candidates:
         raise NotImages(
@@ -61,7 +61,7 @@ def _label_columns(entry: Entry, schema: pa.Schema) -> list[LabelColumn]:
         with entry.open() as file:
             return pq.ParquetFile(file).read([column], use_threads=False).column(0).to_pylist()
 
-    images = _image_columns(schema)
+    images = image_columns(schema)
     return [
         LabelColumn(field.name, entry.name, partial(read, field.name), _class_names(schema, field.name))
         for field in schema
@@ -77,7 +77,7 @@ def _class_names(schema: pa.Schema, column: str) -> tuple[str, ...]:
     return ()
 
 
-def _image_columns(schema: pa.Schema) -> list[str]:
+def image_columns(schema: pa.Schema) -> list[str]:
     """Return the columns of the hub's image structs or, if there are none, the plain binary columns."""
 
     def is_binary(field: pa.Field) -> bool:
