@@ -1,7 +1,7 @@
 """Progress bars and message helpers. Output goes to stderr, so that stdout holds only results."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -23,9 +23,10 @@ class Download:
     source: str
     size_bytes: int
     licence: str
+    bound: str = ""  # words such as "at most ", if the size is not yet known
 
     def __str__(self) -> str:
-        return f"{self.what} from {self.source} ({decimal(self.size_bytes)}; {self.licence})"
+        return f"{self.what} from {self.source} ({self.bound}{decimal(self.size_bytes)}; {self.licence})"
 
 
 @contextmanager
@@ -37,6 +38,12 @@ def progress_bar(label: str, total: float) -> Iterator[Callable[[float], None]]:
     ) as bar:
         task = bar.add_task(label, total=total)
         yield lambda amount: bar.advance(task, amount)
+
+
+def announce(lines: Mapping[str, str], title: str = "Plan") -> None:
+    console.print(title, style="bold")
+    for topic, text in lines.items():
+        console.print(f"  {topic:<10} " + text.replace("\n", "\n" + " " * 13))
 
 
 def counted(count: int, noun: str) -> str:

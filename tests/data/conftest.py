@@ -97,6 +97,7 @@ class Host(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.listings, self.requests = {}, {}, []
         self.budget = None  # bytes of files to send before every connection drops
+        self.bytes_sent = 0
         self.per_connection = None
         self.honours_range = True
         self.script = []  # a status and headers for each coming request, or None to serve it
@@ -133,11 +134,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, content):
         host, asked = self.server, self.headers["Range"] if self.server.honours_range else None
-        start = int(asked.removeprefix("bytes=").rstrip("-")) if asked else 0
-        if start >= len(content):
+        start, _, last = (asked or "0-").removeprefix("bytes=").partition("-")
+        if int(start) >= len(content):
             return self.answer(416, b"")
-        rest = content[start:]
+        rest = content[int(start) : int(last or len(content)) + 1]
         sent = rest[: host.budget][: host.per_connection]
+        host.bytes_sent += len(sent)
         if host.budget is not None:
             host.budget -= len(sent)
         return self.answer(206 if asked else 200, sent, {"Content-Length": len(rest)})

@@ -15,6 +15,10 @@ TIMEOUT_S = 30
 _CHUNK_BYTES = 2**16
 
 
+class NoRanges(Exception):
+    """The server answered a request for some bytes of a file with the whole file."""
+
+
 def download(
     url: str,
     to: Path,
@@ -22,8 +26,12 @@ def download(
     headers: Mapping[str, str],
     advance: Callable[[float], None],
     on_hub: bool = False,
+    span: range | None = None,
 ) -> None:
-    """Fetch `url`, carrying on from any earlier attempt. `checksum` is `algorithm:hex`, or empty."""
+    """Fetch `url`, or a `span` of its bytes, carrying on from any earlier attempt.
+
+    `checksum` is `algorithm:hex`, or empty.
+    """
     to.parent.mkdir(parents=True, exist_ok=True)
     partial = to.with_name(f".{to.name}.partial")
     with FileLock(to.with_name(f".{to.name}.lock")):
@@ -33,13 +41,16 @@ def download(
         advance(furthest := partial.stat().st_size)
         while True:
             try:
-                with_retries(lambda: _append_rest(url, partial, headers, advance), url, on_hub)
+                with_retries(lambda: _append_rest(url, partial, headers, advance, span), url, on_hub)
                 break
             except requests.RequestException as error:
                 # A failed download is retried for as long as each attempt gets further.
                 if partial.stat().st_size <= furthest:
                     raise DownloadFailed(_cause(url, error, on_hub)) from None
                 furthest = partial.stat().st_size
+        if span is not None and partial.stat().st_size != len(span):
+            partial.unlink()
+            raise DownloadFailed(f"{url} sent other bytes than were asked for")
         if checksum and _checksum(partial, checksum.partition(":")[0]) != checksum:
             partial.unlink()
             raise DownloadFailed(f"{to.name} does not match its checksum and was discarded")
@@ -47,16 +58,24 @@ def download(
 
 
 def _append_rest(
-    url: str, partial: Path, headers: Mapping[str, str], advance: Callable[[float], None]
+    url: str, partial: Path, headers: Mapping[str, str], advance: Callable[[float], None], span: range | None
 ) -> None:
     have = partial.stat().st_size
-    headers = {**headers, "Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+    headers = {**headers, "Accept-Encoding": "identity"}
+    if span is not None:
+        if have >= len(span):
+            return
+        headers["Range"] = f"bytes={span[have]}-{span[-1]}"
+    elif have:
+        headers["Range"] = f"bytes={have}-"
     with requests.get(url, headers=headers, stream=True, timeout=TIMEOUT_S) as response:
         if response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return  # The previous attempt had already received the last byte.
         raise_if_busy(response)
         response.raise_for_status()
         resumed = response.status_code == HTTPStatus.PARTIAL_CONTENT
+        if not resumed and span is not None:
+            raise NoRanges
         if not resumed:
             advance(-have)
         with partial.open("ab" if resumed else "wb") as file:

@@ -10,7 +10,9 @@ from pathlib import Path
 from freqdiff.data.readers.base import File, kind_of, list_files, required_kind
 from freqdiff.data.settings import DataSettings
 from freqdiff.data.sources.catalog import BUNDLED, NAMED_SETS, NamedSet
-from freqdiff.data.sources.hub import LISTING_FILE, Remote
+from freqdiff.data.sources.listing import LISTING_FILE
+from freqdiff.data.sources.remote import Remote
+from freqdiff.data.sources.row_groups import PARTS_FOLDER
 from freqdiff.errors import InputError, unknown
 from freqdiff.files import folder_atomically
 from freqdiff.terminal import Download
@@ -72,6 +74,11 @@ def find_source(dataset: str, settings: DataSettings, data_dir: Path | None = No
         remote = Remote(f"hf:{address[1]}", address[1], None, settings.limit, data_dir)
         return Source(address[1].split("/")[1], settings, remote)
     path = Path(os.path.abspath(os.path.expanduser(dataset)))  # noqa: PTH100, PTH111 (a link keeps its name)
+    if dataset and (path / PARTS_FOLDER).is_dir() and not list_files(path):
+        raise InputError(
+            f"{path} holds only the rows that were fetched for a data.limit: "
+            f"give the set's name as --dataset, and pass --data-dir {path.parent}."
+        )
     if dataset and path.is_dir():
         return Source(path.name, settings, path)
     if path.is_file():

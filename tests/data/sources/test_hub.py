@@ -133,44 +133,6 @@ def test_digits_are_padded_not_resized(publish, prepared, make):
     assert make.pixels(prepared("mnist", size=28).test) == make.pixels(test)
 
 
-def test_a_limit_fetches_shards_spread_over_the_set(host, publish, prepared):
-    publish("wikiart")
-    (announced,) = source("wikiart", limit=6000).downloads()
-    assert "6 of the 72 files" in str(announced) and "2.8 GB; non-commercial" in str(announced)
-    assert "6 of 72 shards" in prepared("wikiart", limit=6000).notes[0]
-    assert [int(path.split("-")[1]) for path in host.sent()] == [6, 18, 30, 42, 54, 66]
-
-
-def test_what_else_is_cached_does_not_change_a_limited_set(publish, prepared):
-    publish("celeba")
-    limited = prepared("celeba", limit=6000)
-    assert [len(split) for split in (limited.train, limited.validation, limited.test)] == [40, 10, 10]
-    assert len(prepared("celeba").train) == 190
-    assert prepared("celeba", limit=6000).fingerprint == limited.fingerprint
-
-
-@pytest.mark.parametrize("cached_first", [False, True])
-def test_a_fetched_folder_serves_offline_but_never_as_more_than_it_is(
-    tmp_path, host, publish, prepared, go_offline, cached_first
-):
-    publish("wikiart")
-    if not cached_first:
-        source("wikiart", limit=6000).fetch(tmp_path)
-    online = prepared("wikiart", limit=6000).fingerprint
-    host.requests.clear()
-    source("wikiart", limit=6000).fetch(tmp_path)
-    assert host.requests == []
-    go_offline()
-    assert source("wikiart", tmp_path, limit=6000).downloads() == []
-    assert prepared("wikiart", tmp_path, limit=6000).fingerprint == online
-    assert "66 of the 72 files" in str(source("wikiart", tmp_path).downloads()[0])
-    with pytest.raises(FreqdiffError, match="holds only a part"):
-        prepared("wikiart", tmp_path)
-    with pytest.raises(InputError, match="one set in a fetched folder"):
-        source("wikiart", tmp_path / "wikiart")
-    assert source("cifar10", tmp_path).downloads()
-
-
 def test_a_data_dir_without_the_set_falls_back_to_the_download(tmp_path, make):
     (tmp_path / "weights").mkdir()
     np.savez(tmp_path / "weights/model.npz", np.ones((4, 3, 8, 8)))
@@ -327,7 +289,7 @@ def test_any_hub_set_is_announced_and_sends_no_telemetry(tmp_path, host, make, p
     card = {"license": ["cc0-1.0"], "dataset_info": {"splits": [{"name": "train", "num_examples": 200}]}}
     host.publish("owner/name", files | {"sample.png": b"unused", "../outside.parquet": b"unused"}, card)
     dataset = prepared("hf:owner/name", limit=100)
-    assert (dataset.name, len(dataset.train), len(host.sent())) == ("name", 60, 5)
+    assert (dataset.name, len(dataset.train), len(set(host.sent()))) == ("name", 60, 10)
     assert "kB; licence cc0-1.0" in capsys.readouterr().err
     for path, headers in host.requests:
         headers = {name.lower(): value for name, value in headers.items()}

@@ -1,0 +1,245 @@
+"""Choosing the row groups of a sharded Parquet set that give a fair sample, and cutting them out.
+
+Rows are often stored in blocks, such as by artist, so a few whole shards would miss most of a set.
+"""
+
+import io
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from freqdiff.data.readers.base import MAX_ROWS, check_unpacked, kind_of, reading
+from freqdiff.data.sources.listing import Listing, RemoteFile
+from freqdiff.data.splits import TRAIN, quotas, split_named, spread
+from freqdiff.errors import InputError
+from freqdiff.files import atomically, digest
+from freqdiff.terminal import counted
+
+PARTS_FOLDER = "freqdiff-parts"
+TRAILER_BYTES = 8  # A Parquet file ends with its footer's length and four magic bytes.
+
+# A split this small is downloaded whole, which lets its hashes be checked and serves every limit.
+_FEW_SHARDS, _SMALL_SPLIT_BYTES = 4, 250 * 10**6
+# To reach every shard, a download may be this many times what the limit needs, or else this many bytes.
+_MOST_EXCESS, _NEGLIGIBLE_BYTES = 3, 100 * 10**6
+_MOST_FOOTERS = 500  # Each footer takes two requests.
+_MOST_FOOTER_BYTES = 100 * 10**6
+
+
+class RowGroup(NamedTuple):
+    number: int
+    rows: int
+    span: range
+    """The bytes of the shard that hold it."""
+
+
+class Shard(NamedTuple):
+    file: RemoteFile
+    groups: list[RowGroup]
+
+    @property
+    def rows(self) -> int:
+        return sum(group.rows for group in self.groups)
+
+
+class Part(NamedTuple):
+    """What is read of a remote file: all of it, or `rows` rows that are spread over some row groups."""
+
+    file: RemoteFile
+    groups: tuple[RowGroup, ...] = ()
+    rows: int = 0
+
+    @property
+    def name(self) -> str:
+        """Its path in the set's folder."""
+        if not self.groups:
+            return self.file.name
+        choice = digest([group.number for group in self.groups], self.rows)[:12]
+        return f"{PARTS_FOLDER}/{self.file.name}.{choice}"
+
+    @property
+    def size(self) -> int:
+        return sum(len(group.span) for group in self.groups) if self.groups else self.file.size
+
+
+class Choice(NamedTuple):
+    parts: list[Part]
+    notes: list[str]
+
+
+def is_read_whole(shards: int, size: int) -> bool:
+    return shards <= _FEW_SHARDS and size <= _SMALL_SPLIT_BYTES
+
+
+def choose_parts(
+    listing: Listing, limit: int | None, groups_of: Callable[[RemoteFile], list[RowGroup]]
+) -> Choice:
+    """Return the parts that supply `limit` images. The choice never depends on what is already on disk."""
+    files = defaultdict(list)
+    for file in listing.files:
+        files[split_named(file.name) or TRAIN].append(file)
+    small = {split for split, own in files.items() if is_read_whole(len(own), sum(file.size for file in own))}
+    has_row_groups = all(kind_of(file.name) == "parquet" for file in listing.files)
+    if limit is None or limit >= listing.images > 0 or small == files.keys() or not has_row_groups:
+        return Choice(sorted(map(Part, listing.files)), [])
+    seen = {split: _survey(own, limit, groups_of) for split, own in files.items()}
+    shards = {split: [shard for shard in own if shard.rows] for split, own in seen.items()}
+    rows = {split: sum(shard.rows for shard in own) for split, own in shards.items()}
+    parts: list[Part] = []
+    for split, quota in quotas(rows, limit).items():
+        if split in small or 2 * quota > rows[split]:
+            parts += [Part(shard.file) for shard in shards[split]]
+        elif quota:
+            parts += _affordable(shards[split], quota)
+    if not parts:  # No shard holds images. Reading the smallest one tells the user what it holds instead.
+        return Choice([Part(min(listing.files, key=lambda file: file.size))], [])
+    total = len(listing.files) - sum(len(seen[split]) - len(shards[split]) for split in seen)
+    return Choice(sorted(parts), _notes(parts, total))
+
+
+def _notes(parts: Sequence[Part], shards: int) -> list[str]:
+    if len(parts) < shards:
+        return [
+            f"The images come from only {len(parts):,} of the {shards:,} shards, spread evenly, to keep the "
+            "download near what data.limit needs. If the set is stored in blocks, such as by class, some "
+            "are missed: raise data.limit to read more."
+        ]
+    if any(part.groups for part in parts):
+        return [f"The images come from row groups in all {counted(shards, 'shard')} (data.limit)."]
+    return []
+
+
+def _survey(
+    files: Sequence[RemoteFile], limit: int, groups_of: Callable[[RemoteFile], list[RowGroup]]
+) -> list[Shard]:
+    """Return all the shards or, of very many, an even selection with rows to spare."""
+    count = _MOST_FOOTERS
+    while True:
+        shards = [Shard(files[at], groups_of(files[at])) for at in spread(len(files), count)]
+        if count >= len(files) or sum(shard.rows for shard in shards) >= 2 * limit:
+            return shards
+        count *= 2
+
+
+def _affordable(shards: Sequence[Shard], quota: int) -> list[Part]:
+    """Take rows from every shard or, if their row groups are too large for that, from as many as fit."""
+    row_bytes = sum(shard.file.size for shard in shards) / sum(shard.rows for shard in shards)
+    allowance = max(_MOST_EXCESS * quota * row_bytes, _NEGLIGIBLE_BYTES)
+    count, parts = len(shards), []
+    while count >= min(_FEW_SHARDS, len(shards)):
+        some = [shards[at] for at in spread(len(shards), count)]
+        if sum(shard.rows for shard in some) < quota:
+            break
+        for pick in (_spread_groups, _smallest_group):
+            parts = [
+                _part(shard, pick(shard, rows, seed), rows)
+                for seed, (shard, rows) in enumerate(zip(some, _shares(some, quota), strict=True))
+                if rows
+            ]
+            if sum(part.size for part in parts) <= allowance:
+                return parts
+        count -= math.ceil(count / 20)
+    return parts
+
+
+def _shares(shards: Sequence[Shard], quota: int) -> list[int]:
+    """Divide the quota among the shards in proportion to their rows."""
+    ends = np.cumsum([0, *(shard.rows for shard in shards)])
+    return np.diff([int(end) * quota // int(ends[-1]) for end in ends]).tolist()
+
+
+def _spread_groups(shard: Shard, rows: int, seed: int) -> list[RowGroup]:
+    """Return the groups under rows drawn evenly from the shard, drawing until they hold enough."""
+    ends = np.cumsum([group.rows for group in shard.groups])
+    draws = math.ceil(rows / max(group.rows for group in shard.groups))
+    while True:
+        hit = np.unique(np.searchsorted(ends, spread(shard.rows, draws, seed), side="right"))
+        if sum(shard.groups[at].rows for at in hit) >= rows:
+            return [shard.groups[at] for at in hit]
+        draws += math.ceil(draws / 10)
+
+
+def _smallest_group(shard: Shard, rows: int, seed: int) -> list[RowGroup]:
+    """Return the smallest group that suffices, which is usually the short one that ends a shard."""
+    enough = [group for group in shard.groups if group.rows >= rows]
+    return [min(enough, key=lambda group: group.rows)] if enough else _spread_groups(shard, rows, seed)
+
+
+def _part(shard: Shard, groups: Sequence[RowGroup], rows: int) -> Part:
+    return Part(shard.file) if rows == shard.rows else Part(shard.file, tuple(groups), rows)
+
+
+def footer_span(file: RemoteFile, trailer: bytes) -> range:
+    """Return where a shard's footer lies, trailer included, given the shard's last bytes."""
+    length = int.from_bytes(trailer[:4], "little") + TRAILER_BYTES
+    if trailer[4:] != b"PAR1" or length > min(file.size, _MOST_FOOTER_BYTES):
+        raise InputError(f"{file.name} does not end as a Parquet file does: check the data set.")
+    return range(file.size - length, file.size)
+
+
+def row_groups(file: RemoteFile, footer: bytes) -> list[RowGroup]:
+    """Return the row groups that hold images. A table of anything else has none."""
+    import pyarrow.parquet as pq  # It is slow to import, and most local images do not need it.
+
+    from freqdiff.data.readers.parquet import image_columns
+
+    groups = []
+    with _reading_parquet(file.name):
+        metadata = pq.read_metadata(io.BytesIO(footer))
+        for number in range(
+            metadata.num_row_groups if image_columns(metadata.schema.to_arrow_schema()) else 0
+        ):
+            group = metadata.row_group(number)
+            chunks = [group.column(column) for column in range(group.num_columns)]
+            # A column chunk starts with its dictionary, if it has one.
+            starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
+            ends = [start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True)]
+            if not group.num_rows:
+                continue
+            if not (0 < min(starts) < max(ends) <= file.size and 0 < group.num_rows <= MAX_ROWS):
+                raise ValueError("its footer describes rows that it cannot hold")
+            check_unpacked(file.name, group.total_byte_size)
+            groups.append(RowGroup(number, group.num_rows, range(min(starts), max(ends))))
+    check_unpacked(file.name, 0, sum(group.rows for group in groups))
+    return groups
+
+
+def cut(part: Part, shard: IO[bytes], to: Path) -> None:
+    """Write the part's rows as a Parquet file. `shard` need hold only their groups and the footer."""
+    import pyarrow.parquet as pq
+
+    wanted, start = spread(sum(group.rows for group in part.groups), part.rows), 0
+    with _reading_parquet(part.file.name):
+        table = pq.ParquetFile(shard, buffer_size=2**20, pre_buffer=False)
+    with atomically(to) as scratch, pq.ParquetWriter(scratch, table.schema_arrow) as writer:
+        numbers = [group.number for group in part.groups]
+        for batch in _read(part.file.name, lambda: table.iter_batches(100, numbers, use_threads=False)):
+            if len(here := wanted[(start <= wanted) & (wanted < start + len(batch))]):
+                writer.write_batch(batch.take(here - start))
+            start += len(batch)
+        if start <= wanted[-1]:
+            raise InputError(f"{part.file.name} holds fewer rows than its footer says: check the data set.")
+
+
+def _read(name: str, batches: Callable[[], Iterable]) -> Iterator:
+    """Yield valid batches. An error in reading them is the shard's fault, and one in writing them is not."""
+    with _reading_parquet(name):
+        for batch in batches():
+            batch.validate(full=True)
+            yield batch
+
+
+@contextmanager
+def _reading_parquet(name: str) -> Iterator[None]:
+    import pyarrow as pa
+
+    with reading(name):
+        try:
+            yield
+        except pa.ArrowException as error:
+            raise ValueError(str(error)) from None
