@@ -1,5 +1,6 @@
 """The public Python functions. Most mirror a command, and each imports only what it needs.
 
+Data is a name, a path, an array, a tensor, or a torch or Hugging Face `Dataset`.
 With `dry_run=True`, those that take options return a `DryRun` in place of their result.
 """
 
@@ -22,14 +23,14 @@ if TYPE_CHECKING:
     from freqdiff.noise.grid import Carry
     from freqdiff.noise.operator import Operator
     from freqdiff.report.result import Result
-    from freqdiff.settings.options import Location, Options
+    from freqdiff.settings.options import Data, Location, Options
     from freqdiff.tracking.registry import AnyOperator
     from freqdiff.training.objective import Objective
 
 
 @as_a_guest()
 def search(
-    dataset: Location | None = None,
+    dataset: Data | None = None,
     family: str | None = None,
     *,
     objective: Objective | None = None,
@@ -51,7 +52,7 @@ def search(
 
 @as_a_guest()
 def compare(
-    dataset: Location,
+    dataset: Data,
     operators: Sequence[AnyOperator],
     *,
     seeds: int | None = None,
@@ -69,7 +70,7 @@ def compare(
 
 @as_a_guest()
 def train(
-    dataset: Location,
+    dataset: Data,
     operator: AnyOperator | None = None,
     out: Location | None = None,
     **options: Unpack[Options],
@@ -85,7 +86,7 @@ def train(
 
 
 @as_a_guest()
-def evaluate(target: Location, dataset: Location, **options: Unpack[Options]) -> Evaluation:
+def evaluate(target: Data, dataset: Data, **options: Unpack[Options]) -> Evaluation:
     """Score a saved model, or any images, on the test split."""
     from freqdiff.commands.evaluate import Evaluate
     from freqdiff.remote.connection import refuse_download_beside_a_cluster
@@ -97,7 +98,7 @@ def evaluate(target: Location, dataset: Location, **options: Unpack[Options]) ->
 
 @as_a_guest()
 def inspect(
-    dataset: Location,
+    dataset: Data,
     operator: AnyOperator | None = None,
     *,
     out: Location | None = None,
@@ -115,7 +116,7 @@ def inspect(
 @as_a_guest()
 def reproduce(
     experiment: str,
-    dataset: Location | None = None,
+    dataset: Data | None = None,
     *,
     seeds: int | None = None,
     corruptions: Sequence[str] = (),
@@ -166,7 +167,7 @@ def load_operator(
     *,
     home: Location | None = None,
     carry: Carry | None = None,
-    images: Tensor | None = None,
+    images: Data | None = None,
 ) -> Operator:
     """Load an operator from text (`power_law:alpha=-0.5`), a JSON file, a model or `models:/NAME@best`.
 
@@ -194,14 +195,15 @@ def save_operator(operator: Operator, path: Location) -> None:
 
 
 def load_images(
-    path: Location, size: int | tuple[int, int] | None = None, *, kind: Any = "auto", axes: str | None = None
+    path: Data, size: int | tuple[int, int] | None = None, *, kind: Any = "auto", axes: str | None = None
 ) -> Tensor:
     """Load the images at `path` as (N, C, H, W), sorted by name: uint8 pictures, or float values."""
     import torch
 
     from freqdiff.data import dataset
+    from freqdiff.data.sources.memory import as_location
 
-    return torch.from_numpy(dataset.load_images(path, size, kind=kind, axes=axes))
+    return torch.from_numpy(dataset.load_images(as_location(path), size, kind=kind, axes=axes))
 
 
 def _refuse_beside_a_cluster(command: str, options: Options) -> None:
@@ -218,7 +220,7 @@ def _refuse_beside_a_cluster(command: str, options: Options) -> None:
 
 
 def _perform(job: Any, options: Options) -> Any:
-    from freqdiff.commands.plan import announce
+    from freqdiff.terminal import announce
 
     announce(job.plan())
     return job.dry_run() if options.get("dry_run") else job.run()

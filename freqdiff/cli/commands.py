@@ -16,7 +16,7 @@ from freqdiff.cli.summary import report
 from freqdiff.data.sources.catalog import NAMED_SETS
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import FAMILY_NAMES
-from freqdiff.terminal import console
+from freqdiff.terminal import announce, console
 
 if TYPE_CHECKING:
     from freqdiff.remote.connection import Head
@@ -316,8 +316,6 @@ def _store(context: Context) -> "Store":
 
 
 def _perform(context: Context, job: Any, summarise: Callable[[Any, dict[str, Any]], str]) -> None:
-    from freqdiff.commands.plan import announce
-
     announce(job.plan())
     with redirect_stdout(sys.stderr):
         result = job.dry_run() if context.params["dry_run"] else job.run()

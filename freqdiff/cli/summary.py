@@ -114,7 +114,8 @@ def of_inspection(result: Inspection, flags: Flags) -> str:
         lines.append("Shrinking images hides fine patterns. If yours are larger, add --set data.crop=true.")
     lines += ["", f"Suggested for recipe {result.recipe}. A search tries its family's first."]
     lines += [f"  {operator}" for operator in result.suggestions]
-    lines += ["", f"Figure: {Path(flags['out'], 'inspection.png')}"] if flags.get("out") else []
+    lines += ["", f"Check that these are your images: {result.contact_sheet}"]
+    lines += [f"Figure: {Path(flags['out'], 'inspection.png')}"] if flags.get("out") else []
     omit = {"omit": result.omit} if result.omit else {}
     search = ["freqdiff", "search", *typed_again({**flags, **omit}, *OF_A_PROTOCOL)]
     return "\n".join([*lines, "", "Next", f"  {shlex.join(search)}"])

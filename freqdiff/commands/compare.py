@@ -13,7 +13,7 @@ from freqdiff.noise.operator import Operator, Size
 from freqdiff.noise.serialization import operator_text
 from freqdiff.report.page import repeat_files
 from freqdiff.report.result import WHITE_TITLE, Result
-from freqdiff.settings.options import Location, Options
+from freqdiff.settings.options import Data, Options
 from freqdiff.settings.presets import override
 from freqdiff.settings.sections import Settings
 from freqdiff.tracking.ledger import Ledger
@@ -32,7 +32,7 @@ class Compare(TrainingJob):
 
     def __init__(
         self,
-        dataset: Location,
+        dataset: Data,
         operators: Sequence[AnyOperator],
         seeds: int | None,
         options: Options,

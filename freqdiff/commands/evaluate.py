@@ -17,9 +17,10 @@ from freqdiff.commands.sample import draw
 from freqdiff.commands.saved import held_out, refuse_scoring_code, require_fit, saved_settings
 from freqdiff.data.bands import to_pixels, to_signal
 from freqdiff.data.dataset import Dataset, load_images
+from freqdiff.data.sources.memory import as_location
 from freqdiff.errors import InputError
 from freqdiff.noise.operator import Size
-from freqdiff.settings.options import Location, Options
+from freqdiff.settings.options import Data, Options
 from freqdiff.settings.presets import preset_settings
 from freqdiff.system import as_a_guest
 from freqdiff.training.model import MODEL_FILE, Model
@@ -46,10 +47,8 @@ class Evaluate(Job):
 
     trains = False
 
-    def __init__(self, target: Location, dataset: Location, options: Options) -> None:
-        if not isinstance(target, Location):
-            raise InputError("evaluate takes a path. To score images in memory, use freqdiff.Judge.")
-        self.target = Path(target).expanduser()
+    def __init__(self, target: Data, dataset: Data, options: Options) -> None:
+        self.target = Path(as_location(target)).expanduser()
         if not self.target.exists():
             raise InputError(f"{self.target} does not exist: give a model's folder, or images.")
         self.is_model = (self.target / MODEL_FILE).is_file()
@@ -122,7 +121,7 @@ class Judge:
     """
 
     @as_a_guest()
-    def __init__(self, dataset: Location, **options: Unpack[Options]) -> None:
+    def __init__(self, dataset: Data, **options: Unpack[Options]) -> None:
         prepared = Request.check(dataset, options | {"local": True}).prepare(trains=False)
         if prepared.settings.band.corrupt or prepared.settings.band.omit:
             raise InputError("a Judge scores images as they are: corrupt or filter them in your own code.")

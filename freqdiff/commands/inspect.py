@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from freqdiff.commands.job import Job
+from freqdiff.commands.overview import Overview, cached_contact_sheet
 from freqdiff.commands.plan import Plan, plan
 from freqdiff.commands.request import Request
 from freqdiff.data.spectrum import Excess, Spectrum, excess_bands, fitted_slope
@@ -15,7 +16,8 @@ from freqdiff.files import folder_atomically, require_empty, write_json
 from freqdiff.noise.families import White
 from freqdiff.noise.grid import radial_profile
 from freqdiff.noise.operator import Operator
-from freqdiff.settings.options import Location, Options
+from freqdiff.report.contact_sheet import SHEET_FILE, save_contact_sheet
+from freqdiff.settings.options import Data, Location, Options
 from freqdiff.tracking.registry import AnyOperator
 from freqdiff.training.model import new_process
 from freqdiff.training.protocol import Protocol
@@ -34,6 +36,8 @@ class Inspection:
     suggestions: list[Operator]  # at most one for each family, the best fit to the spectrum first
     recipe: str
     may_be_shrunk: bool
+    images: Overview
+    contact_sheet: Path
 
     @property
     def omit(self) -> str | None:
@@ -42,6 +46,8 @@ class Inspection:
 
     def as_json(self) -> dict[str, Any]:
         return {
+            "images": self.images.as_json(),
+            "contact_sheet": str(self.contact_sheet),
             "spectrum": {"radius": self.radii, "power": self.power},
             "slope": self.slope,
             "bands": [{**e.band._asdict(), "ratio": e.ratio, "omit": str(e.band)} for e in self.bands],
@@ -56,7 +62,7 @@ class Inspect(Job):
     scores = trains = False
 
     def __init__(
-        self, dataset: Location, operator: AnyOperator | None, out: Location | None, options: Options
+        self, dataset: Data, operator: AnyOperator | None, out: Location | None, options: Options
     ) -> None:
         self.request = Request.check(
             dataset, options | {"local": True}, operators=[White() if operator is None else operator]
@@ -93,6 +99,8 @@ class Inspect(Job):
             self._suggestions(spectrum.power),
             settings.recipe,
             not (source and source.named) and not data.crop and bool(data.size or protocol.size == (64, 64)),
+            self.request.overview,
+            self.out.absolute() / SHEET_FILE if self.out else cached_contact_sheet(protocol.dataset),
         )
         if self.out:
             self._write(inspection, spectrum, self.out)
@@ -109,6 +117,7 @@ class Inspect(Job):
 
         with folder_atomically(out) as draft:
             write_json(draft / "inspection.json", inspection.as_json())
+            save_contact_sheet(self.request.images, draft)
             figure = inspection_figure(
                 spectrum, inspection.bands, inspection.operator, inspection.snr_profile
             )

@@ -11,13 +11,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from freqdiff.commands.forecast import Forecast
-from freqdiff.commands.plan import DryRun, Plan, announce
+from freqdiff.commands.overview import cached_contact_sheet
+from freqdiff.commands.plan import DryRun, Plan
 from freqdiff.commands.prepared import Prepared, PreparedObjective, stand_in_probe
 from freqdiff.commands.request import Request
 from freqdiff.commands.session import Session
 from freqdiff.errors import InputError
 from freqdiff.noise.operator import Size
 from freqdiff.runtime.pool import Pool, RayPool
+from freqdiff.terminal import announce
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tuning.budget import Budget, Phase
 
@@ -65,6 +67,9 @@ class Job(ABC):
         elif self.scores:
             request.extractor_weights()
         found = DryRun(self.plan(), left)
+        if prepared and request.source:
+            images, sheet = request.overview, cached_contact_sheet(request.images)
+            found = replace(found, plan=found.plan | images.as_plan(), images=images, contact_sheet=sheet)
         return self._rehearsed(found, prepared) if self.trains else found
 
     def _rehearsed(self, found: DryRun, prepared: Any) -> DryRun:
@@ -126,7 +131,8 @@ class TrainingJob(Job):
         left += ["whether the MLflow server takes the record"] if request.store.is_server else []
         if estimate:
             announce(estimate.as_plan(), "Expected")
-        return DryRun(found.plan | (estimate.as_plan() if estimate else {}), found.unchecked + left, estimate)
+        plan = found.plan | (estimate.as_plan() if estimate else {})
+        return replace(found, plan=plan, unchecked=found.unchecked + left, estimate=estimate)
 
     def _forecast(self, prepared: Prepared | PreparedObjective | None, ledger: Ledger) -> Forecast:
         request, settings = self.request, self.request.settings

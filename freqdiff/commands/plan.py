@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from freqdiff.commands.forecast import Estimate
+from freqdiff.commands.overview import Overview
 from freqdiff.commands.request import Request
 from freqdiff.report.words import percent
-from freqdiff.terminal import console
 
 Plan = dict[str, str]
 
@@ -18,6 +19,8 @@ class DryRun:
     plan: Plan
     unchecked: list[str]  # the checks that take a download or the run itself
     estimate: Estimate | None = None
+    images: Overview | None = None  # None if they are yet to be downloaded
+    contact_sheet: Path | None = None
 
     @property
     def estimated_seconds(self) -> int | None:
@@ -29,6 +32,8 @@ class DryRun:
         return {
             "plan": self.plan,
             "unchecked": self.unchecked,
+            "images": self.images and self.images.as_json(),
+            "contact_sheet": self.contact_sheet and str(self.contact_sheet),
             "estimated_seconds": self.estimated_seconds,
             "estimated_range": estimate and [round(estimate.least), round(estimate.most)],
         }
@@ -36,7 +41,8 @@ class DryRun:
     def __str__(self) -> str:
         left = ["Left to check, which takes a download or the run itself:"] if self.unchecked else []
         checks = (f"  {check}" for check in self.unchecked)
-        return "\n".join(["That was a dry run, and it found no fault.", *left, *checks])
+        sheet = [f"Check that these are your images: {self.contact_sheet}"] if self.contact_sheet else []
+        return "\n".join(["That was a dry run, and it found no fault.", *sheet, *left, *checks])
 
 
 def plan(request: Request, ours: bool = True, **work: str) -> Plan:
@@ -58,12 +64,6 @@ def plan(request: Request, ours: bool = True, **work: str) -> Plan:
         if request.store.is_server
         else re.sub(r"//[^/]*@", "//", request.store.uri),
     }
-
-
-def announce(lines: Plan, title: str = "Plan") -> None:
-    console.print(title, style="bold")
-    for topic, text in lines.items():
-        console.print(f"  {topic:<10} " + text.replace("\n", "\n" + " " * 13))
 
 
 def _schedule(recipe: str, config: Mapping[str, Any]) -> Plan:

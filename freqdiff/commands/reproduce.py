@@ -22,7 +22,7 @@ from freqdiff.noise.serialization import parse_operator
 from freqdiff.report import words
 from freqdiff.report.page import repeat_files
 from freqdiff.runtime.placement import Placement
-from freqdiff.settings.options import Location, Options
+from freqdiff.settings.options import Data, Location, Options
 from freqdiff.tracking.copies import copy_folder
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.publish import summary_of_experiment
@@ -39,7 +39,7 @@ class Reproduce(TrainingJob):
     def __init__(
         self,
         name: str,
-        dataset: Location | None,
+        dataset: Data | None,
         seeds: int | None,
         corruptions: Sequence[str],
         unscaled: bool,
@@ -48,7 +48,7 @@ class Reproduce(TrainingJob):
     ) -> None:
         self.experiment = _experiment(name, corruptions, unscaled)
         self.unscaled, self.corruptions = unscaled, corruptions
-        self.request = Request.check(dataset or self.experiment.papers_dataset, options)
+        self.request = Request.check(self.experiment.papers_dataset if dataset is None else dataset, options)
         if dataset is None and self.request.dataset == "mnist" and self.request.preset == "quick":
             # The quick preset uses no more images than this subset, which needs no download.
             self.request = Request.check("mnist-5k", options)

@@ -7,12 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from freqdiff.commands.overview import Overview
 from freqdiff.commands.prepared import Prepared
 from freqdiff.data.bands import BandTransform, kept_frequencies
-from freqdiff.data.dataset import prepare
+from freqdiff.data.dataset import Dataset, prepare
 from freqdiff.data.preprocess.resize import DEFAULT_SIDE
+from freqdiff.data.sources.memory import as_location
 from freqdiff.data.sources.resolve import Source, find_source
-from freqdiff.data.splits import SPLITS
 from freqdiff.diffusion.recipes import RECIPES
 from freqdiff.diffusion.stock import STOCK
 from freqdiff.errors import InputError, unknown
@@ -22,11 +23,11 @@ from freqdiff.noise.families import DataMatched
 from freqdiff.noise.operator import Operator, Size
 from freqdiff.runtime.cluster import cluster_address, scratch_root, survey
 from freqdiff.runtime.placement import Placement, this_machine
-from freqdiff.settings.options import OPTIONS, Location, Options
+from freqdiff.settings.options import OPTIONS, Data, Location, Options
 from freqdiff.settings.presets import flatten, from_preset, override, read_settings_file
 from freqdiff.settings.searchable import with_searched
 from freqdiff.settings.sections import Settings, as_setting
-from freqdiff.terminal import Download, console, counted
+from freqdiff.terminal import Download, announce, console
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.registry import AnyOperator, find_operator
 from freqdiff.tracking.storage import Storage
@@ -71,17 +72,13 @@ class Request:
     @classmethod
     def check(
         cls,
-        dataset: Location | None,
+        dataset: Data | None,
         options: Options,
         flags: Mapping[str, Any] = {},
         base: Settings | None = None,
         operators: Sequence[AnyOperator] = (),
     ) -> Self:
         """Build a request. `flags` are settings from the command's own flags. `base` replaces the preset."""
-        if not isinstance(dataset, Location | None):
-            raise InputError(
-                f"dataset should be a name or a path, not {type(dataset).__name__}: save arrays as .npy."
-            )
         for key in options.keys() - OPTIONS.keys():
             raise unknown("keyword", key, OPTIONS)
         if options.get("continue_from"):
@@ -108,6 +105,9 @@ class Request:
             raise InputError(
                 f"--data-dir {data_dir} is not a folder: give the one that `freqdiff fetch` filled."
             )
+        if not isinstance(dataset, Location | None):
+            dataset = as_location(dataset, settings.data)
+            console.print(f"The data is read from {dataset}, which commands take as --dataset.")
         named = str(dataset.expanduser().absolute()) if isinstance(dataset, Path) else dataset or ""
         source = None if dataset is None else find_source(named, settings.data, data_dir)
         if source and not source.named and not named.startswith("hf:"):
@@ -180,18 +180,23 @@ class Request:
         extractor = self.settings.eval.pretrained
         return find_weights(extractor, self.data_dir) if extractor else None
 
-    def protocol(self) -> Protocol:
+    @cached_property
+    def images(self) -> Dataset:
         assert self.source
-        dataset = prepare(self.source)
-        channels, height, width = dataset.train.shape[1:]
-        counts = ", ".join(f"{len(getattr(dataset, split)):,} {split}" for split in SPLITS)
-        colours = "grey" if channels == 1 else "colour"
-        kind = f"{counted(channels, 'channel')} of values" if dataset.units else colours
-        console.print(f"Images: {counts}; {height}×{width}, {kind}.")
-        for note in dataset.notes:
+        return prepare(self.source)
+
+    @cached_property
+    def overview(self) -> Overview:
+        return Overview.of(self.images)
+
+    def protocol(self) -> Protocol:
+        """Read the images, and complete the plan with what was found."""
+        announce(self.overview.as_plan(), "Read")
+        for note in self.images.notes:
             console.print(note)
-        BandTransform.of(self.settings.band, (height, width))  # This refuses a band that the images lack.
-        return Protocol(dataset, self.settings, self.placement.device)
+        # This refuses a band that the images lack.
+        BandTransform.of(self.settings.band, self.images.train.shape[2:])
+        return Protocol(self.images, self.settings, self.placement.device)
 
 
 def _brought_by(

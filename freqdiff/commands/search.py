@@ -21,7 +21,7 @@ from freqdiff.noise.serialization import operator_text
 from freqdiff.report.page import repeat_files
 from freqdiff.report.result import INCUMBENT_TITLE, WHITE_TITLE, Axis, Result, baseline_title
 from freqdiff.schema import yaml_text
-from freqdiff.settings.options import Location, Options
+from freqdiff.settings.options import Data, Location, Options
 from freqdiff.settings.presets import override
 from freqdiff.tracking.ledger import Ledger, Look
 from freqdiff.tracking.publish import Registration
@@ -43,7 +43,7 @@ class Search(TrainingJob):
 
     def __init__(
         self,
-        dataset: Location | None,
+        dataset: Data | None,
         family: str | None,
         space: Location | None,
         trials: int | None,

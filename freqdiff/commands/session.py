@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from freqdiff.commands.forecast import Estimate, Forecast
-from freqdiff.commands.plan import announce
 from freqdiff.commands.prepared import Prepared, PreparedObjective
 from freqdiff.commands.request import Request
 from freqdiff.errors import FreqdiffError
@@ -21,7 +20,7 @@ from freqdiff.report import words
 from freqdiff.report.page import PAGE_FILE, write_report
 from freqdiff.report.result import Result
 from freqdiff.runtime.pool import Pool
-from freqdiff.terminal import console, counted, progress_bar
+from freqdiff.terminal import announce, console, counted, progress_bar
 from freqdiff.tracking.descriptions import Progress
 from freqdiff.tracking.ledger import ERROR_TAG, Ledger, Summary
 from freqdiff.tracking.mirror import Mirror

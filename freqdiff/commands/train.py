@@ -22,7 +22,7 @@ from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import require_empty
 from freqdiff.noise.operator import Size
 from freqdiff.runtime.pool import Pool, RayPool
-from freqdiff.settings.options import Location, Options
+from freqdiff.settings.options import Data, Location, Options
 from freqdiff.settings.presets import override
 from freqdiff.settings.sections import Settings
 from freqdiff.terminal import some_of
@@ -43,7 +43,7 @@ class Train(TrainingJob):
     takes_all_images = True
 
     def __init__(
-        self, dataset: Location, operator: AnyOperator | None, out: Location | None, options: Options
+        self, dataset: Data, operator: AnyOperator | None, out: Location | None, options: Options
     ) -> None:
         if out is None:
             raise InputError("train needs out=, a new folder for the model.")

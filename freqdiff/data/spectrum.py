@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from freqdiff.data.bands import Band, BandSettings, BandTransform
-from freqdiff.data.dataset import Dataset
+from freqdiff.data.dataset import Dataset, load_images
+from freqdiff.data.sources.memory import as_location
 from freqdiff.errors import InputError
 from freqdiff.files import atomically, cache_dir, digest
 from freqdiff.noise.grid import cycles_per_pixel, filtered, half_plane, in_band, radius
@@ -64,8 +65,10 @@ class Spectrum:
         return cls(mean.float(), axes.float().contiguous(), power.float().contiguous())
 
     @classmethod
-    def of_users(cls, images: np.ndarray | Tensor) -> Self:
+    def of_users(cls, images: Any) -> Self:
         """Measure a user's uint8 or float images, sampling across the set in case it is sorted by class."""
+        if not isinstance(images, np.ndarray | Tensor):
+            images = load_images(as_location(images))
         spread = torch.asarray(images[:: -(-len(images) // IMAGES_MEASURED)], copy=True, device="cpu")
         if spread.ndim != 4 or not (spread.dtype == torch.uint8 or spread.is_floating_point()):
             raise InputError(

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+from freqdiff.commands.overview import sheets_folder
 from freqdiff.data.sources.catalog import NAMED_SETS
 from freqdiff.errors import FreqdiffError
 from freqdiff.files import digest, folder_atomically, require_empty
@@ -79,7 +80,7 @@ def run_job(head: Head, command: str, flags: Flags, out: Path | None, storage: s
         raise FreqdiffError(f"lost the connection to cluster {head.cluster}. {carries_on}")
     outcome = _outcome(head, done, local_paths)
     if outcome.status or is_dry:
-        return outcome
+        return _with_local_sheet(head, outcome)
     if model:
         _bring(head, made, model)
     return _with_local_files(record, outcome, out)
@@ -189,6 +190,17 @@ def _with_local_files(record: Record, outcome: Outcome, out: Path | None) -> Out
         here = out.absolute()
     content = json.dumps(outcome.content).replace(json.dumps(str(there))[:-1], json.dumps(str(here))[:-1])
     return Outcome(0, outcome.text.replace(str(there), str(here)), json.loads(content))
+
+
+def _with_local_sheet(head: Head, outcome: Outcome) -> Outcome:
+    """Copy a dry run's contact sheet into this machine's cache, and name the copy."""
+    if not (named := outcome.content.get("contact_sheet")):
+        return outcome
+    there = PurePosixPath(named)
+    here = sheets_folder() / digest(head.cluster, named)[:16] / there.name
+    here.parent.mkdir(parents=True, exist_ok=True)
+    head.bring(str(there.parent), here.parent)
+    return Outcome(0, outcome.text.replace(named, str(here)), outcome.content | {"contact_sheet": str(here)})
 
 
 def _bring(head: Head, folder: str, out: Path) -> None:

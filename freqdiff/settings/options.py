@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 
 Location = str | Path
+# Data is a name, a path, an array, a tensor or a data set, whose classes share no base.
+Data = Any
 Layer = Mapping[str, Any] | Location  # settings, or a file of them
 TRAINING = "search", "compare", "train", "reproduce"
 ON_IMAGES = *TRAINING, "evaluate", "inspect"

@@ -167,6 +167,16 @@ def test_a_baseline_a_network_and_an_earlier_model_are_copied(home, job, words, 
     assert (home / there.removesuffix(":build")).exists()
 
 
+def test_a_dry_runs_contact_sheet_comes_home(home, job, tmp_path):
+    (sheet := home / "sheets" / "contact-sheet.png").parent.mkdir()
+    sheet.write_text("pixels")
+    job(lambda words: {"text": f"See {sheet}", "content": {"contact_sheet": str(sheet)}})
+    outcome = run_job(HEAD, "search", [("--dataset", "mnist"), ("--dry-run", None)], None)
+    copy = Path(outcome.content["contact_sheet"])
+    assert (copy.read_text(), outcome.text) == ("pixels", f"See {copy}")
+    assert copy.is_relative_to(tmp_path / "cache")
+
+
 def test_list_shows_the_heads_jobs(home, job):
     add_trials(new_ledger(home / "freqdiff-runs"), 1)
     assert [(job["name"], job["state"]) for job in as_json("list")["jobs"]] == [("mine", "unfinished")]
