@@ -105,5 +105,5 @@ def test_the_other_functions_take_data_in_memory(workplace, pictures):
     )
     assert freqdiff.reproduce("figure2", pictures).rows == freqdiff.reproduce("figure2", "mine.npy").rows
     assert freqdiff.search(pictures, "power_law", settings=TINY, dry_run=True).images.count == 120
-    matched = [freqdiff.load_operator("data_matched:match=0.5", images=each) for each in (data, pictures)]
+    matched = [freqdiff.load_operator("data_matched:k=0.5", images=each) for each in (data, pictures)]
     assert matched[0].table.fingerprint == matched[1].table.fingerprint

@@ -44,4 +44,10 @@ class Listing(NamedTuple):
 
 
 def stays_inside(name: str) -> bool:
-    return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
+    return can_be_a_path(name) and not {"", ".", ".."} & set(name.split("/"))
+
+
+def can_be_a_path(text: str) -> bool:
+    """Whether a file system could hold this path, whose parts have at most 255 bytes."""
+    encoded = text.encode(errors="replace")
+    return b"\0" not in encoded and len(encoded) < 4000 and max(map(len, encoded.split(b"/"))) <= 255

@@ -15,18 +15,8 @@ from freqdiff.data.sources.download import NoRanges, download
 from freqdiff.data.sources.hub import list_repository, request_for
 from freqdiff.data.sources.listing import Listing, RemoteFile
 from freqdiff.data.sources.retry import DownloadFailed
-from freqdiff.data.sources.row_groups import (
-    PARTS_FOLDER,
-    TRAILER_BYTES,
-    Choice,
-    Part,
-    RowGroup,
-    choose_parts,
-    cut,
-    footer_span,
-    is_read_whole,
-    row_groups,
-)
+from freqdiff.data.sources.row_groups import PARTS_FOLDER, Choice, Part, choose_parts, is_read_whole
+from freqdiff.data.sources.shards import TRAILER_BYTES, RowGroup, cut, footer_span, row_groups
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import atomically, cache_dir
 from freqdiff.terminal import Download, console, progress_bar
@@ -193,7 +183,7 @@ class Remote:
                     shutil.copyfile(path, scratch)
             elif path := self._path_of(part.file.name):
                 with path.open("rb") as shard:
-                    cut(part, shard, folder / part.name)
+                    cut(part.file.name, shard, part.groups, part.rows, folder / part.name)
 
     @contextmanager
     def _whole_files_if_need_be(self, listing: Listing, parts: Sequence[Part]) -> Iterator[None]:
@@ -234,7 +224,7 @@ class Remote:
                             shutil.copyfileobj(piece, shard)
                     shard.seek(part.file.size - len(footer))
                     shard.write(footer)
-                    cut(part, shard, to)
+                    cut(part.file.name, shard, part.groups, part.rows, to)
             except InputError as error:
                 shutil.rmtree(pieces)
                 raise DownloadFailed(f"{str(error).rpartition(':')[0]}, so its rows were discarded") from None

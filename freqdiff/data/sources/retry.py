@@ -86,7 +86,7 @@ def _asked_seconds(response: Response) -> int:
     """Return the wait that `Retry-After` or the hub's `RateLimit` header asks for, or 0."""
     from huggingface_hub.utils import parse_ratelimit_headers
 
-    with suppress(InvalidHeader):
+    with suppress(InvalidHeader, ValueError, OverflowError):
         return math.ceil(Retry().parse_retry_after(response.headers.get("Retry-After", "")))
     limit = parse_ratelimit_headers(response.headers)
     return limit.reset_in_seconds if limit and not limit.remaining else 0

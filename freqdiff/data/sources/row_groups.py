@@ -1,41 +1,29 @@
-"""Choosing the row groups of a sharded Parquet set that give a fair sample, and cutting them out.
+"""Choosing the row groups of a sharded Parquet set that give a fair sample.
 
 Rows are often stored in blocks, such as by artist, so a few whole shards would miss most of a set.
 """
 
-import io
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from freqdiff.data.readers.base import MAX_ROWS, check_unpacked, kind_of, reading
+from freqdiff.data.readers.base import kind_of
 from freqdiff.data.sources.listing import Listing, RemoteFile
+from freqdiff.data.sources.shards import RowGroup
 from freqdiff.data.splits import TRAIN, quotas, split_named, spread
-from freqdiff.errors import InputError
-from freqdiff.files import atomically, digest
+from freqdiff.files import digest
 from freqdiff.terminal import counted
 
 PARTS_FOLDER = "freqdiff-parts"
-TRAILER_BYTES = 8  # A Parquet file ends with its footer's length and four magic bytes.
 
 # A split this small is downloaded whole, which lets its hashes be checked and serves every limit.
 _FEW_SHARDS, _SMALL_SPLIT_BYTES = 4, 250 * 10**6
 # To reach every shard, a download may be this many times what the limit needs, or else this many bytes.
 _MOST_EXCESS, _NEGLIGIBLE_BYTES = 3, 100 * 10**6
 _MOST_FOOTERS = 500  # Each footer takes two requests.
-_MOST_FOOTER_BYTES = 100 * 10**6
-
-
-class RowGroup(NamedTuple):
-    number: int
-    rows: int
-    span: range
-    """The bytes of the shard that hold it."""
 
 
 class Shard(NamedTuple):
@@ -172,74 +160,3 @@ def _smallest_group(shard: Shard, rows: int, seed: int) -> list[RowGroup]:
 
 def _part(shard: Shard, groups: Sequence[RowGroup], rows: int) -> Part:
     return Part(shard.file) if rows == shard.rows else Part(shard.file, tuple(groups), rows)
-
-
-def footer_span(file: RemoteFile, trailer: bytes) -> range:
-    """Return where a shard's footer lies, trailer included, given the shard's last bytes."""
-    length = int.from_bytes(trailer[:4], "little") + TRAILER_BYTES
-    if trailer[4:] != b"PAR1" or length > min(file.size, _MOST_FOOTER_BYTES):
-        raise InputError(f"{file.name} does not end as a Parquet file does: check the data set.")
-    return range(file.size - length, file.size)
-
-
-def row_groups(file: RemoteFile, footer: bytes) -> list[RowGroup]:
-    """Return the row groups that hold images. A table of anything else has none."""
-    import pyarrow.parquet as pq  # It is slow to import, and most local images do not need it.
-
-    from freqdiff.data.readers.parquet import image_columns
-
-    groups = []
-    with _reading_parquet(file.name):
-        metadata = pq.read_metadata(io.BytesIO(footer))
-        for number in range(
-            metadata.num_row_groups if image_columns(metadata.schema.to_arrow_schema()) else 0
-        ):
-            group = metadata.row_group(number)
-            chunks = [group.column(column) for column in range(group.num_columns)]
-            # A column chunk starts with its dictionary, if it has one.
-            starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
-            ends = [start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True)]
-            if not group.num_rows:
-                continue
-            if not (0 < min(starts) < max(ends) <= file.size and 0 < group.num_rows <= MAX_ROWS):
-                raise ValueError("its footer describes rows that it cannot hold")
-            check_unpacked(file.name, group.total_byte_size)
-            groups.append(RowGroup(number, group.num_rows, range(min(starts), max(ends))))
-    check_unpacked(file.name, 0, sum(group.rows for group in groups))
-    return groups
-
-
-def cut(part: Part, shard: IO[bytes], to: Path) -> None:
-    """Write the part's rows as a Parquet file. `shard` need hold only their groups and the footer."""
-    import pyarrow.parquet as pq
-
-    wanted, start = spread(sum(group.rows for group in part.groups), part.rows), 0
-    with _reading_parquet(part.file.name):
-        table = pq.ParquetFile(shard, buffer_size=2**20, pre_buffer=False)
-    with atomically(to) as scratch, pq.ParquetWriter(scratch, table.schema_arrow) as writer:
-        numbers = [group.number for group in part.groups]
-        for batch in _read(part.file.name, lambda: table.iter_batches(100, numbers, use_threads=False)):
-            if len(here := wanted[(start <= wanted) & (wanted < start + len(batch))]):
-                writer.write_batch(batch.take(here - start))
-            start += len(batch)
-        if start <= wanted[-1]:
-            raise InputError(f"{part.file.name} holds fewer rows than its footer says: check the data set.")
-
-
-def _read(name: str, batches: Callable[[], Iterable]) -> Iterator:
-    """Yield valid batches. An error in reading them is the shard's fault, and one in writing them is not."""
-    with _reading_parquet(name):
-        for batch in batches():
-            batch.validate(full=True)
-            yield batch
-
-
-@contextmanager
-def _reading_parquet(name: str) -> Iterator[None]:
-    import pyarrow as pa
-
-    with reading(name):
-        try:
-            yield
-        except pa.ArrowException as error:
-            raise ValueError(str(error)) from None
