@@ -87,7 +87,9 @@ def check_classes(source: Source, labels: Labels, training_positions: np.ndarray
 def _find(source: Source, contents: Contents, given: Sequence[str]) -> _Found:
     files = contents.file_of_each()
     holders = set(files)
-    sidecars = [e for e in contents.entries if e.kind in ("labels", "array") and e.name not in holders]
+    sidecars = [
+        e for e in contents.entries if e.kind in ("labels", "array", "tensors") and e.name not in holders
+    ]
     offered = [reader.label_columns(sidecars) for reader in contents.readers]
     chosen = [_choose(source, columns) for columns in offered]
     if any(chosen):

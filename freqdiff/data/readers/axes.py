@@ -7,28 +7,37 @@ from typing import NamedTuple
 import numpy as np
 
 from freqdiff.data.readers.base import Refused
-from freqdiff.data.settings import DataKind
+from freqdiff.data.settings import DataKind, DataSettings
+from freqdiff.terminal import counted
 
+_COLOURS = 4
 _FEW_CHANNELS = 16
 _MOST_CHANNELS = 256  # A hyperspectral camera can have this many.
-_NARROWEST_IMAGE = 5
+_TALLEST = 1.8  # This is just over 16:9.
 _ONE_FILE_A_SPLIT = 3
 
-_READINGS = {3: ("CHW", "HWC", "NHW"), 4: ("NCHW", "NHWC")}
+_READINGS = {3: ("NHW", "HWN", "CHW", "HWC"), 4: ("NCHW", "NHWC", "NNHW", "HWCN", "HWNC")}
 
 
 @dataclass(frozen=True)
 class Hints:
-    """What is known of a set's files before they are opened."""
+    """What is known of a set's files before they are opened. Most fields are `data.*` settings."""
 
     kind: DataKind = "auto"
     axes: str | None = None
     column: str | None = None
+    shape: tuple[int, ...] | None = None
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
     channels: int | None = None
     """The channel count of a data set to match. If given, `axes` is that set's too, and may not apply."""
 
     files: int = 1
-    """How many files of this format the set has."""
+    """How many files or arrays like this one the set has."""
+
+    @classmethod
+    def of(cls, given: DataSettings) -> "Hints":
+        return cls(given.kind, given.axes, given.column, given.shape, given.include, given.exclude)
 
 
 class Layout(NamedTuple):
@@ -53,11 +62,23 @@ class Layout(NamedTuple):
         image = np.moveaxis(values.reshape(self.lengths("CHW")), (axes.index("H"), axes.index("W")), (0, 1))
         return image.reshape(*image.shape[:2], -1)
 
+    def __str__(self) -> str:
+        images, (height, width) = counted(self.images, "image"), self.lengths("HW")
+        return (
+            f"data.axes={self.axes} for {images} of {height}x{width} with {counted(self.channels, 'channel')}"
+        )
 
-def find_layout(shape: tuple[int, ...], hints: Hints, declared: str | None = None) -> Layout:
-    """Take the layout from the settings, else from what the file `declared`, else from the shape."""
+
+def find_layout(
+    shape: tuple[int, ...], hints: Hints, declared: str | None = None, frames: bool = False
+) -> Layout:
+    """Take the layout from the settings, else from what the file `declared`, else from the shape.
+
+    `frames` says that the values are like grey pictures, so that a few planes may be a clip.
+    """
+    readings = _READINGS.get(len(shape)) or ["N" * (len(shape) - 3) + axes for axes in ("CHW", "HWC")]
     if hints.channels:
-        for orders in ((declared,), (hints.axes,), _plausible(shape)):
+        for orders in ((declared,), (hints.axes,), readings[:2] if len(shape) > 3 else ("NHW", "CHW", "HWC")):
             layouts = [Layout(shape, axes) for axes in orders if axes and len(axes) == len(shape)]
             if len(fitting := [layout for layout in layouts if layout.channels == hints.channels]) == 1:
                 return fitting[0]
@@ -65,54 +86,35 @@ def find_layout(shape: tuple[int, ...], hints: Hints, declared: str | None = Non
         if len(hints.axes) != len(shape):
             raise Refused(f"has shape {shape}, but data.axes is {hints.axes}: give one letter for each axis.")
         return Layout(shape, hints.axes)
-    if axes := declared or _evident(shape, hints.files):
+    if axes := declared or _certain(shape, hints.files, frames):
         return Layout(shape, axes)
-    if len(shape) == 3:
-        doubt = "could be one image with channels or many grey ones: set data.axes to CHW, HWC or NHW"
-    elif len(shape) == 4:
-        doubt = "could have its channels first or last: set data.axes to NCHW or NHWC"
-    else:
-        doubt = f"has {len(shape)} axes: name them in data.axes, as in {'N' * (len(shape) - 3)}CHW"
-    raise Refused(f"is ambiguous: shape {shape} {doubt}.")
+    choices = "; ".join(str(Layout(shape, axes)) for axes in readings)
+    raise Refused(f"is ambiguous: its shape is {shape}. Set {choices}; or name its axes in another order.")
 
 
-def could_be_grey_pictures(shape: tuple[int, ...]) -> bool:
-    """Whether the shape has three axes, and neither the first nor the last could be a picture's colours."""
-    return len(shape) == 3 and shape[0] != 3 and shape[2] >= _NARROWEST_IMAGE
+def _certain(shape: tuple[int, ...], files: int, frames: bool) -> str | None:
+    if len(shape) == 4:
+        count, *image = shape
+        colours = [axes for axes, length in (("CHW", image[0]), ("HWC", image[2])) if length in (1, 3)]
+        axes = colours[0] if len(colours) == 1 else _one_image(*image)
+        # A volume may start with its two sides, and a clip with its colours.
+        is_volume = axes == "HWC" and count == image[0] != image[1]
+        is_clip = axes == "CHW" and files > _ONE_FILE_A_SPLIT and 1 < count <= _COLOURS < image[0]
+        return f"N{axes}" if axes and not (is_volume or is_clip) else None
+    if len(shape) != 3:
+        return "HW" if len(shape) == 2 else None
+    count, height, width = shape
+    aspect = max(height, width) / min(height, width)
+    is_stack = width > _COLOURS and (height == width != count or count / height > max(_TALLEST, aspect))
+    axes = _one_image(*shape) if files > 1 or count == 1 else None
+    if axes and not (count > _COLOURS and (is_stack if axes == "HWC" else frames)):
+        return axes
+    # Where there are many files, each may be one image, and its first axis the channels.
+    is_shard = files <= _ONE_FILE_A_SPLIT or (frames and count > _MOST_CHANNELS)
+    return "NHW" if is_stack and is_shard and count > (_COLOURS if frames else _FEW_CHANNELS) else None
 
 
-def is_one_image(shape: tuple[int, ...], files: int) -> bool:
-    return _evident(shape, files) in ("CHW", "HWC") and shape[0] > 1
-
-
-def _plausible(shape: tuple[int, ...]) -> list[str]:
-    return [axes for axes in _READINGS.get(len(shape), ()) if axes != "NHW" or shape[2] >= _NARROWEST_IMAGE]
-
-
-def _evident(shape: tuple[int, ...], files: int) -> str | None:
-    if len(shape) == 2:
-        return "HW"
-    if len(shape) == 3:
-        return _evident_of_three(*shape, files=files)
-    return _evident_of_four(*shape[1:]) if len(shape) == 4 else None
-
-
-def _evident_of_three(first: int, middle: int, last: int, *, files: int) -> str | None:
-    if files > 1 or first == 1:
-        if first <= _FEW_CHANNELS and first < min(middle, last):
-            return "CHW"
-        if last <= _FEW_CHANNELS and last < min(first, middle):
-            return "HWC"
-    too_many_for_channels = first > (_FEW_CHANNELS if files <= _ONE_FILE_A_SPLIT else _MOST_CHANNELS)
-    could_be_one_image = last < _NARROWEST_IMAGE or last < first == middle
-    return "NHW" if too_many_for_channels and not could_be_one_image else None
-
-
-def _evident_of_four(first: int, middle: int, last: int) -> str | None:
-    ends = {"NCHW": (first, last), "NHWC": (last, first)}
-    found = [axes for axes, (channels, _) in ends.items() if channels in (1, 3)] or [
-        axes
-        for axes, (channels, side) in ends.items()
-        if channels < min(middle, side) and (channels <= _FEW_CHANNELS or middle == side)
-    ]
-    return found[0] if len(found) == 1 else None
+def _one_image(first: int, middle: int, last: int) -> str | None:
+    if first <= _FEW_CHANNELS and first < min(middle, last):
+        return "CHW"
+    return "HWC" if last <= _FEW_CHANNELS and last < min(first, middle) else None

@@ -3,13 +3,15 @@
 import lzma
 import os
 import re
+import shutil
 import stat
 import tarfile
+import tempfile
 import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, cast
@@ -24,15 +26,35 @@ MAX_PIXELS = 250_000_000
 MAX_IMAGE_BYTES = 500 * 10**6
 MAX_UNPACKED_BYTES = 100 * 10**9  # For comparison, WikiArt is 34 GB.
 MAX_ROWS = 10_000_000
+_MOST_OFFERED = 20
 
-Kind = Literal["image", "foreign", "parquet", "array", "idx", "cifar", "digits", "labels", "archive"]
+Kind = Literal[
+    "image",
+    "foreign",
+    "medical",
+    "parquet",
+    "array",
+    "hdf5",
+    "tensors",
+    "idx",
+    "cifar",
+    "digits",
+    "labels",
+    "archive",
+]
+ARRAY_KINDS = "array", "hdf5", "tensors", "idx"
+FORMATS = "a folder, zip or tar of images, or Parquet, .npy, .npz, HDF5, safetensors, .pt or IDX files"
 
 _ENDINGS: dict[Kind, str] = {
     "image": r"\.(jpe?g|jpe|jfif|a?png|webp|tiff?|bmp|gif|avif|p[bgpn]m|tga)",
     # These picture formats are not read. Such files are reported as skipped rather than silently ignored.
-    "foreign": r"\.(hei[cf]|jxl|jp2|exr|hdr|dcm|psd|dng|cr[23]|nef|arw|raf|orf|czi|nd2|lif|fits)",
+    "foreign": r"\.(hei[cf]|jxl|jp2|exr|hdr|psd|dng|cr[23]|nef|arw|raf|orf|czi|nd2|lif|fits)",
+    # Scanners often write DICOM with no ending, under a serial number or a UID.
+    "medical": r"\.(dcm|dicom|ima|nii(\.gz)?)|(^|/)(DICOMDIR|IM[-_]?\d+|[12](\.\d+){5,})",
     "parquet": r"\.parquet",
     "array": r"\.np[yz]",
+    "hdf5": r"\.(h5|hdf5?|he5)",
+    "tensors": r"\.(safetensors|pth?)",
     "idx": r"(idx[34]-ubyte|\.idx[34]?)(\.gz)?",
     "cifar": r"(^|/)(data_batch_\d|test_batch|train|test)",
     "digits": r"(^|/)mnist_5k\.csv\.gz",
@@ -42,6 +64,8 @@ _ENDINGS: dict[Kind, str] = {
 }
 _KIND = re.compile("|".join(f"(?P<{kind}>{ending})$" for kind, ending in _ENDINGS.items()), re.IGNORECASE)
 _CLUTTER = re.compile(r"(^|/)(\.[^./]|(__MACOSX|@eaDir|freqdiff-runs)(/|$))")
+_WEB_PAGE = re.compile(rb"<(!doctype html|html|head|body)\b", re.IGNORECASE)
+_DICOM_MAGIC_AT = 128
 
 # The standard library raises these on a damaged, encrypted or forbidden file.
 READ_ERRORS = (
@@ -165,6 +189,45 @@ def reading(name: str) -> Iterator[None]:
         raise InputError(f"cannot read {name} ({cause}): check that it is whole and readable.") from None
 
 
+@contextmanager
+def opening(entry: Entry) -> Iterator[None]:
+    """Report a file that cannot be read, and say so if it is something else than its name promises."""
+    try:
+        with reading(entry.name):
+            yield
+    except InputError as error:
+        raise _impostor(entry) or error from None
+
+
+def _impostor(entry: Entry) -> InputError | None:
+    start = b""
+    with suppress(*READ_ERRORS, KeyError, ValueError), entry.open() as file:
+        start = file.read(1024)
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<") and _WEB_PAGE.search(start):
+        return _web_page(entry.name)
+    return medical_images(entry.name) if start.startswith(b"DICM", _DICOM_MAGIC_AT) else None
+
+
+def _web_page(name: str) -> InputError:
+    return InputError(
+        f"{name} is a web page, not data. A site sends one when it wants a login or a confirmation: "
+        "open the link in a browser, and download the data from there."
+    )
+
+
+def medical_images(name: str) -> InputError:
+    is_nifti = ".nii" in name.lower()
+    kind, how = (
+        ("NIfTI", "nibabel.load(path).get_fdata()")
+        if is_nifti
+        else ("DICOM", "pydicom.dcmread(path).pixel_array")
+    )
+    return InputError(
+        f"{name} is a {kind} file, which freqdiff does not read: load the scans with {how}, "
+        "and save the slices that you want as one .npy array shaped (N, H, W)."
+    )
+
+
 def list_files(path: Path) -> list[File]:
     """Return the file at `path`, or the files under it in sorted name order."""
     if path.is_dir():
@@ -175,10 +238,10 @@ def list_files(path: Path) -> list[File]:
 def required_kind(path: Path) -> Kind:
     if kind := kind_of(path.name.lstrip(".")):
         return kind
-    raise InputError(
-        f"{path} is not a kind of file that freqdiff reads: give a folder, zip or tar of images, "
-        "or a Parquet, .npy, .npz or IDX file."
-    )
+    if path.suffix.lower() in (".mht", ".mhtml", ".webarchive"):
+        raise _web_page(str(path))
+    unknown = InputError(f"{path} is not a kind of file that freqdiff reads: give {FORMATS}.")
+    raise _impostor(File.at(str(path), str(path), "foreign")) or unknown
 
 
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[File]:
@@ -194,17 +257,16 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[File]
                 yield File.at(child.path, prefix + child.name, kind)
 
 
-def list_members(archive: File, stack: ExitStack) -> list[Member]:
+def list_members(archive: Entry, stack: ExitStack) -> Iterator[Member]:
     """List files in stored order, the only fast one for a compressed tar. `stack` keeps the archive open."""
-    members, unpacked = [], 0
-    with reading(archive.path):
+    unpacked = 0
+    with opening(archive):
         listing = _zip_listing if archive.name.lower().endswith(".zip") else _tar_listing
-        for name, size, opener in listing(archive.path, stack):
+        for name, size, opener in listing(path_of(archive, stack), stack):
             unpacked += size
-            check_unpacked(archive.path, unpacked)
-            if (kind := kind_of(name)) and kind != "archive":
-                members.append(Member(f"{archive.name}/{name.removeprefix('./')}", kind, size, opener))
-    return members
+            check_unpacked(archive.name, unpacked)
+            if kind := kind_of(name):
+                yield Member(f"{archive.name}/{name.removeprefix('./')}", kind, size, opener)
 
 
 def _zip_listing(path: str, stack: ExitStack) -> Iterator[tuple[str, int, Callable]]:
@@ -217,7 +279,31 @@ def _tar_listing(path: str, stack: ExitStack) -> Iterator[tuple[str, int, Callab
     archive = stack.enter_context(tarfile.open(path))  # noqa: SIM115
     for info in archive:
         if info.isfile() or info.islnk() or info.issym():
-            yield info.name, info.size, partial(archive.extractfile, info)
+            yield info.name, info.size, partial(_tar_member, archive, info)
+
+
+def _tar_member(archive: tarfile.TarFile, info: tarfile.TarInfo) -> IO[bytes]:
+    with suppress(KeyError):
+        if stream := archive.extractfile(info):
+            return stream
+    raise OSError("it is a link to no file")
+
+
+def path_of(entry: Entry, stack: ExitStack) -> str:
+    """Return a path for libraries that need one. A file in an archive is copied out until `stack` ends."""
+    if isinstance(entry, File):
+        return entry.path
+    with entry.open() as stream:
+        return spooled(stream, stack)
+
+
+def spooled(stream: IO[bytes], stack: ExitStack) -> str:
+    """Copy a whole stream to a temporary file that lasts until `stack` ends, and return its path."""
+    copy = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+    stream.seek(0)
+    shutil.copyfileobj(stream, copy)
+    copy.flush()
+    return copy.name
 
 
 class Unreadable(Exception):
@@ -226,6 +312,10 @@ class Unreadable(Exception):
 
 class NotImages(InputError):
     """A table or array of something else, such as labels. It is an error only if no images are found."""
+
+
+class Unsupported(NotImages):
+    """A file that may hold images, but is not opened. If other images are found, a note names it."""
 
 
 # A stored image is a file, encoded bytes, an (H, W, C) array, or the reason why it could not be read.
@@ -266,4 +356,4 @@ def choose_column(table: str, candidates: Sequence[str], wanted: str | None) -> 
     if wanted is None and len(candidates) == 1:
         return candidates[0]
     problem = "holds several sets of images" if wanted is None else f"has no images named {wanted!r}"
-    raise InputError(f"{table} {problem}: set data.column to one of {', '.join(candidates)}.")
+    raise InputError(f"{table} {problem}: set data.column to one of {', '.join(candidates[:_MOST_OFFERED])}.")

@@ -1,8 +1,7 @@
-"""Finding the images in a set of files, and choosing a reader for each file."""
+"""Choosing which of the images in some files are the data set, or refusing where that is not obvious."""
 
-import posixpath
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,22 +9,11 @@ from itertools import chain
 
 import numpy as np
 
-from freqdiff.data.readers import arrays, tiff
 from freqdiff.data.readers.axes import Hints
-from freqdiff.data.readers.base import (
-    READ_ERRORS,
-    Entry,
-    File,
-    Kind,
-    NotImages,
-    Reader,
-    Stored,
-    Unreadable,
-    check_image_bytes,
-    list_members,
-    reading,
-)
-from freqdiff.data.splits import check_one_set
+from freqdiff.data.readers.base import FORMATS, Entry, File, Reader, Stored, medical_images
+from freqdiff.data.readers.groups import SMALLEST_SET, Group, Survey, column_names
+from freqdiff.data.readers.masks import find_masks
+from freqdiff.data.readers.patterns import choosing, matches
 from freqdiff.errors import InputError
 from freqdiff.terminal import counted, some_of
 
@@ -69,104 +57,77 @@ class Contents:
 
 @contextmanager
 def open_contents(where: str, files: Sequence[File], hints: Hints) -> Iterator[Contents]:
-    """Open the images in `files`. Among several kinds of file, the kind with the most images is used."""
-    archives = [file for file in files if file.kind == "archive"]
+    """Open the one set of images in `files`."""
     with ExitStack() as stack:
-        entries: list[Entry] = [file for file in files if file.kind != "archive"]
-        found, problems = _readers_by_kind(entries, hints)
-        # An archive beside images is usually the download they came from, so archives are a last resort.
-        if not found:
-            entries = [member for archive in archives for member in list_members(archive, stack)]
-            found, problems_inside = _readers_by_kind(entries, hints)
-            problems, archives = problems + problems_inside, []
-        if not found:
-            kinds = "JPEG, PNG, WebP or TIFF files, or Parquet, .npy, .npz or IDX"
-            raise problems[0] if problems else InputError(f"{where} holds no images: give {kinds}.")
-        main, *others = sorted(found, key=lambda readers: -sum(len(reader.names) for reader in readers))
-        notes = []
-        if left_out := [name for readers in others for reader in readers for name in reader.names]:
-            notes.append(
-                f"Left out {counted(len(left_out), 'image')} stored unlike the rest: {some_of(left_out)}."
+        survey = Survey(files, hints, stack)
+        groups = sorted(survey.groups, key=lambda group: -group.images)
+        scans = [entry.name for entry in survey.medical]
+        if scans and (not groups or groups[0].images < max(SMALLEST_SET, len(scans))):
+            raise medical_images(scans[0])
+        if not groups:
+            raise survey.problems[0] if survey.problems else _no_images(where, hints)
+        main, *others = groups
+        if rivals := [group for group in others if _is_rival(group, main)]:
+            raise _several_sets(where, [main, *rivals])
+        if "*" not in hints.include and (masks := find_masks(main.files)):
+            raise _masks_among(where, main, masks)
+        notes = survey.notes
+        if (
+            left_out := [name for group in others for reader in group.readers for name in reader.names]
+            + scans
+        ):
+            notes.insert(
+                0, f"Left out {counted(len(left_out), 'image')} stored unlike the rest: {some_of(left_out)}."
             )
-        if archives:
-            notes.append(f"Left unopened beside the images: {some_of([file.name for file in archives])}.")
-        yield Contents(main, notes, replace(hints, files=sum(len(reader.names) for reader in main)), entries)
+        yield Contents(main.readers, notes, replace(hints, files=main.images), survey.entries)
 
 
-def _parquet_readers(entry: Entry, hints: Hints) -> list[Reader]:
-    from freqdiff.data.readers.parquet import parquet_readers
-
-    return parquet_readers(entry, hints)
-
-
-_OPENERS: dict[Kind, Callable[[Entry, Hints], list[Reader]]] = {
-    "parquet": _parquet_readers,
-    "array": arrays.numpy_readers,
-    "idx": arrays.idx_readers,
-    "cifar": arrays.cifar_readers,
-    "digits": arrays.digit_readers,
-}
+def _is_rival(group: Group, main: Group) -> bool:
+    """Whether a smaller group could be the data set."""
+    if main.images < SMALLEST_SET:
+        return group.images == main.images
+    # Arrays and archives may be made from the pictures beside them, and yet outnumber them.
+    is_original = main.is_pictures and main.depth <= group.depth
+    return 2 * group.images >= main.images or (group.images >= SMALLEST_SET and not is_original)
 
 
-def _readers_by_kind(entries: Sequence[Entry], hints: Hints) -> tuple[list[list[Reader]], list[NotImages]]:
-    entries = _without_companions(entries)
-    pictures = [entry for entry in entries if entry.kind in ("image", "foreign")]
-    found = _picture_readers(pictures, hints)
-    files = Counter(entry.kind for entry in entries)
-    problems = []
-    tables: dict[Kind, dict[str, list[Reader]]] = defaultdict(dict)
-    for entry in entries:
-        if entry.kind in _OPENERS:
-            try:
-                with reading(entry.name):
-                    readers = _OPENERS[entry.kind](entry, replace(hints, files=files[entry.kind]))
-                tables[entry.kind][entry.name] = readers
-            except NotImages as problem:
-                problems.append(problem)
-    for by_name in tables.values():
-        check_one_set(name for name, readers in by_name.items() if readers[0].names != [name])
-        found.append(list(chain.from_iterable(by_name.values())))
-    return [readers for readers in found if any(reader.names for reader in readers)], problems
+def _no_images(where: str, hints: Hints) -> InputError:
+    if hints.include or hints.exclude:
+        return InputError(
+            f"data.include and data.exclude leave no images in {where}: "
+            "give a folder's name, as in images, or a pattern, as in *.jpg."
+        )
+    return InputError(f"{where} holds no images: give {FORMATS}.")
 
 
-def _without_companions(entries: Sequence[Entry]) -> list[Entry]:
-    """Drop a raw file or array named after an image, and the `.gz` that torchvision keeps beside an IDX."""
-    stems = {posixpath.splitext(entry.name)[0] for entry in entries if entry.kind == "image"}
-    packed_twins = {f"{entry.name}.gz" for entry in entries if entry.kind == "idx"}
-    return [
-        entry
-        for entry in entries
-        if entry.kind == "image"
-        or (posixpath.splitext(entry.name)[0] not in stems and entry.name not in packed_twins)
-    ]
+def _several_sets(where: str, groups: Sequence[Group]) -> InputError:
+    def described(group: Group) -> str:
+        own = group.file_names
+        others = [name for other in groups if other is not group for name in other.file_names]
+        text = f"{counted(group.images, 'image')} in {own[0]}" + (
+            f" and {len(own) - 1:,} more" if own[1:] else ""
+        )
+        if pattern := choosing(own, others):
+            return f"{text} ({_setting('include', pattern)})"
+        return f"{text} ({_setting('exclude', pattern)})" if (pattern := choosing(others, own)) else text
+
+    return InputError(
+        f"{where} holds several sets of images: {'; '.join(map(described, groups))}. "
+        "Choose one with data.include or data.exclude."
+    )
 
 
-def _picture_readers(pictures: Sequence[Entry], hints: Hints) -> list[list[Reader]]:
-    """Return the image files as one set, or as two if they are TIFF stacks beside a few previews."""
-    tiffs = [entry for entry in pictures if entry.name.lower().endswith((".tif", ".tiff"))]
-    hints = replace(hints, files=len(tiffs))
-    if 2 * len(tiffs) < len(pictures) or not tiff.hold_several_images(tiffs, hints):
-        return [[_picture_reader(pictures)]]
-    stacks = {entry.name: tiff.stack_reader(entry, hints) for entry in tiffs}
-    return [
-        list(stacks.values()),
-        [_picture_reader([entry for entry in pictures if entry.name not in stacks])],
-    ]
+def _masks_among(where: str, group: Group, pattern: str) -> InputError:
+    names = group.file_names
+    masks = [name for name in names if matches(name, [pattern])]
+    columns = sorted({column_names(name)[0] for name in names if name.endswith((".npy", ".pt"))})
+    by_column = f", or data.column to one of {', '.join(columns)}," if 1 < len(columns) < 10 else ""
+    return InputError(
+        f"{where} holds what look like masks, labels or copies of its other images: {some_of(masks)}. "
+        f"Set {_setting('exclude', pattern)} to leave them out{by_column} or {_setting('include', '*')} "
+        "if all are samples."
+    )
 
 
-def _picture_reader(pictures: Sequence[Entry]) -> Reader:
-    for entry in pictures:
-        check_image_bytes(entry.name, entry.size)
-    return Reader([entry.name for entry in pictures], lambda rows: (_stored(pictures[row]) for row in rows))
-
-
-def _stored(entry: Entry) -> Stored:
-    if entry.kind == "foreign":
-        return Unreadable("a format that is not read; convert it to PNG")
-    if isinstance(entry, File):
-        return entry  # The worker threads read the file, which hides the latency of a network disk.
-    try:
-        with entry.open() as stream:
-            return stream.read()
-    except (*READ_ERRORS, KeyError) as error:
-        return Unreadable("encrypted" if "encrypted" in str(error) else "damaged in its archive")
+def _setting(key: str, pattern: str) -> str:
+    return f"data.{key}={shlex.quote(pattern)}"

@@ -34,12 +34,12 @@ def test_booleans_are_black_and_white(tmp_path):
 @pytest.mark.parametrize(
     ("array", "cause"),
     [
-        (np.ones((60, 3, 8, 3), np.uint8), "ambiguous.*first or last"),
-        (np.ones((60, 60, 3), np.uint8), "ambiguous.*one image"),
+        (np.ones((60, 3, 8, 3), np.uint8), "ambiguous.*NCHW.*NHWC"),
+        (np.ones((60, 60, 3), np.uint8), "ambiguous.*HWC for 1 image"),
         (np.ones((60, 784), np.uint8), r"not a stack of images.*\(60, 784\)"),
         (np.ones((0, 8, 8), np.uint8), "not a stack of images"),
         (np.ones((60, 4, 8, 8), np.uint8), "1 or 3 channels"),
-        (np.ones((60, 2, 3, 8, 8), np.uint8), "5 axes"),
+        (np.ones((60, 2, 3, 8, 8), np.uint8), "NNCHW for 120 images"),
         (np.ones((60, 8, 8), complex), "complex"),
         (np.linspace(-2.1, 2.6, 3840).reshape(60, 8, 8), "from -2.1 to 2.6"),
         (np.linspace(0, 3, 3840).reshape(60, 8, 8), "from 0 to 3"),

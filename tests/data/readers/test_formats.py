@@ -62,7 +62,7 @@ def test_odd_names_are_read_and_clutter_is_not(tmp_path, make, capsys, packed):
     pq.write_table(pa.table({"caption": ["a"]}), tmp_path / "set/metadata.parquet")
     path = shutil.make_archive(tmp_path / "set", "zip", tmp_path / "set") if packed else tmp_path / "set"
     assert np.array_equal(load_images(path), images)
-    assert capsys.readouterr().err == ""
+    assert capsys.readouterr().err.startswith("Left out 1 array file made from the pictures")
 
 
 def test_links_are_followed_once(tmp_path, make):
