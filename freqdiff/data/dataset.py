@@ -119,7 +119,7 @@ def prepare(source: Source) -> Dataset:
             # The lock only stops a second process from repeating the work. Writes are atomic without it.
             with FileLock(folder / f".{key}.lock"):
                 if not load_cached(folder, key):
-                    hints = Hints(settings.kind, settings.axes, settings.column)
+                    hints = Hints.of(settings)
                     record = _as_pictures_or_values(partial(build, source, files, shaping, folder), hints)
                     store_record(folder, key, record)
         except OSError as error:

@@ -54,7 +54,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not equals or not text.strip():
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in --set train.steps=800.")
-        values[key.strip()] = parse_yaml(text, f"--set {assignment}")
+        # YAML would take a pattern such as *.png for an alias.
+        values[key.strip()] = text if text.startswith("*") else parse_yaml(text, f"--set {assignment}")
     return values
 
 
