@@ -155,7 +155,7 @@ def test_equal_sizes_dump_equally(size):
 @pytest.mark.parametrize(
     "values",
     [{"size": size} for size in (0, -8, 3.5, True, "big", [1, 2, 3], 10**5)]
-    + [{"limit": 0}, {"group_by": "name"}, {"patches": 4}, {"kind": "floats"}, {"axes": "HWN"}],
+    + [{"limit": 0}, {"group_by": "name"}, {"patches": 4}, {"kind": "floats"}, {"axes": "HWW"}],
 )
 def test_bad_settings_are_named(values):
     with pytest.raises(InputError, match=next(iter(values))):

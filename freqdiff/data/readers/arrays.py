@@ -101,12 +101,13 @@ def set_name(key: str, numbered: bool = False) -> str:
 
 def readers_of(arrays: Sequence[Found], hints: Hints) -> list[Reader]:
     """Return a reader for each of a set's arrays."""
-    shapes = {array.shape for array in arrays}
+    shapes = sorted(array.shape for array in arrays)
     declared = None
     # Images have the same channels, so a first axis that alone varies is more likely to count them.
-    if len(shapes) > 1 and len({shape[1:] for shape in shapes}) == 1 and len(max(shapes)) == 3:
+    if len(set(shapes)) > 1 and len({shape[1:] for shape in shapes}) == 1 and len(shapes[0]) == 3:
         with suppress(Refused):
-            declared = find_layout(max(shapes), Hints(), frames=_like_frames(arrays[0], hints)).axes
+            typical = shapes[len(shapes) // 2]
+            declared = find_layout(typical, Hints(), frames=_like_frames(arrays[0], hints)).axes
     hints = replace(hints, files=len(arrays))
     return [_reader(array._replace(declared=array.declared or declared), hints) for array in arrays]
 

@@ -278,6 +278,8 @@ def _zip_listing(path: str, stack: ExitStack) -> Iterator[tuple[str, int, Callab
 def _tar_listing(path: str, stack: ExitStack) -> Iterator[tuple[str, int, Callable]]:
     archive = stack.enter_context(tarfile.open(path))  # noqa: SIM115
     for info in archive:
+        if info.size < 0:  # Older releases of tarfile would step back and list the same files for ever.
+            raise ValueError("its header is damaged")
         if info.isfile() or info.islnk() or info.issym():
             yield info.name, info.size, partial(_tar_member, archive, info)
 

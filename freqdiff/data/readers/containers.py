@@ -19,7 +19,6 @@ Index = tuple[Any, ...]  # It holds whole numbers and slices, and ends in a slic
 _Header = tuple[tuple[int, ...], bool, np.dtype]  # The flag is set for column-major order.
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_DEEPEST_NESTING = 4
 _BEST_GZIP_RATIO = 1032
 
 
@@ -188,19 +187,24 @@ def _tensors(entry: Entry, path: str) -> dict[str, Array]:
                     f"{entry.name} holds more than tensors, and loading it could run code: "
                     "save the images alone, as in torch.save(tensor, path)."
                 ) from None
-        return {key: in_memory(item) for key, item in _leaves(content, ()) if isinstance(item, torch.Tensor)}
+        return {
+            key: in_memory(item)
+            for key, item in _leaves(content, (), set())
+            if isinstance(item, torch.Tensor)
+        }
 
 
-def _leaves(content: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+def _leaves(content: Any, keys: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, Any]]:
     """Yield what nested dicts and lists hold. A list's items are named as `np.savez` would name them."""
-    if isinstance(content, list | tuple):
-        width = len(str(len(content) - 1))
-        content = {f"arr_{number:0{width}}": item for number, item in enumerate(content)}
-    if not isinstance(content, Mapping):
+    if not isinstance(content, Mapping | list | tuple):
         yield "/".join(keys), content
-    elif len(keys) < _DEEPEST_NESTING:  # A pickled list can hold itself.
+    elif id(content) not in seen:  # A pickled list can hold itself.
+        seen.add(id(content))
+        if not isinstance(content, Mapping):
+            width = len(str(len(content) - 1))
+            content = {f"arr_{number:0{width}}": item for number, item in enumerate(content)}
         for key, item in content.items():
-            yield from _leaves(item, (*keys, str(key)))
+            yield from _leaves(item, (*keys, str(key)), seen)
 
 
 @contextmanager

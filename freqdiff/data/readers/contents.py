@@ -10,7 +10,16 @@ from itertools import chain
 import numpy as np
 
 from freqdiff.data.readers.axes import Hints
-from freqdiff.data.readers.base import FORMATS, Entry, File, Reader, Stored, medical_images
+from freqdiff.data.readers.base import (
+    ARRAY_KINDS,
+    FORMATS,
+    Entry,
+    File,
+    Reader,
+    Stored,
+    kind_of,
+    medical_images,
+)
 from freqdiff.data.readers.groups import SMALLEST_SET, Group, Survey, column_names
 from freqdiff.data.readers.masks import find_masks
 from freqdiff.data.readers.patterns import choosing, matches
@@ -67,6 +76,8 @@ def open_contents(where: str, files: Sequence[File], hints: Hints) -> Iterator[C
         if not groups:
             raise survey.problems[0] if survey.problems else _no_images(where, hints)
         main, *others = groups
+        if hints.shape and kind_of(main.files[0][0]) not in ARRAY_KINDS:
+            raise InputError(f"data.shape fits the rows of no array in {where}: correct or unset it.")
         if rivals := [group for group in others if _is_rival(group, main)]:
             raise _several_sets(where, [main, *rivals])
         if "*" not in hints.include and (masks := find_masks(main.files)):

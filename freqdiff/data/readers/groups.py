@@ -126,7 +126,7 @@ class Survey:
         if not first or roles_in(pictures[0].name) - roles_in(first.name) or self._is_stack(first, few):
             return files
         # If only a few are left over, their pictures have been deleted.
-        is_mostly_cache = 2 * len(derived) >= len(files)
+        is_mostly_cache = 2 * len(derived) > len(files)
         cache = [
             file.name
             for file in files
