@@ -20,18 +20,27 @@ from freqdiff.data.readers.base import File, NotPictures
 from freqdiff.data.readers.contents import Contents, open_contents
 from freqdiff.data.settings import DataKind, DataSettings
 from freqdiff.data.sources.resolve import Source, find_source
-from freqdiff.data.splits import SPLITS, TEST, TRAIN, VALIDATION, Row, choose, given_splits, split_rows
+from freqdiff.data.splits import (
+    FEWEST_IN_A_SPLIT,
+    SPLITS,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Row,
+    choose,
+    count_distinct,
+    given_splits,
+    split_rows,
+)
 from freqdiff.data.units import Units
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import atomically, cache_dir, digest, read_stamped, stamp, write_json
 from freqdiff.terminal import console, counted, some_of
 
 # This is part of every cache key. Raise it when the same files and settings give another `Dataset`.
-CACHE_FORMAT_VERSION = 2
+CACHE_FORMAT_VERSION = 3
 
 Result = TypeVar("Result")
-
-FEWEST_IN_A_SPLIT = 10
 
 _ENOUGH_TO_MEASURE = 1000
 
@@ -47,6 +56,7 @@ class CacheRecord(NamedTuple):
     units: dict[str, Any] | None = None
     classes: Sequence[str] = ()
     labels: Sequence[int] = ()
+    background: int | None = None
 
 
 def store_record(folder: Path, key: str, record: CacheRecord) -> None:
@@ -58,7 +68,7 @@ def store_pixels(
 ) -> None:
     if _mapped(folder, fingerprint) is not None:
         return  # Replacing the file would put a second copy in memory beside the one that running trials map.
-    with atomically(folder / f"{fingerprint}.npy") as scratch, scratch.open("wb") as file:
+    with atomically(folder / f"{fingerprint}.npy") as scratch, scratch.open("wb", buffering=2**20) as file:
         header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         file.writelines(image.data for image in images)
@@ -131,6 +141,7 @@ def prepare(source: Source) -> Dataset:
     record, pixels = found
     train, validation, test = np.split(pixels, np.cumsum(record.counts)[:-1])
     notes, units = (*file_notes, *record.notes), Units.from_json(record.units) if record.units else None
+    shaping = replace(shaping, background=record.background)
     dataset = Dataset(
         source.name, record.fingerprint, train, validation, test, notes, shaping, units, settings.axes
     )
@@ -224,6 +235,8 @@ def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path,
         if shaping.patches and settings.limit:
             shaping = replace(shaping, patches=min(shaping.patches, settings.limit // len(chosen)))
         with stage(source.name, contents, chosen, shaping, folder) as staged:
+            if isinstance(staged, StagedValues) and settings.kind == "auto":
+                staged.check_no_fill_value()
             rows = _rows(source, staged, contents, given)
             members = split_rows(rows)
             _check_enough(source, rows, members, staged.channels)
@@ -249,7 +262,9 @@ def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path,
         *class_notes,
         *_split_notes(rows, members),
     ]
-    record = CacheRecord(fingerprint, counts, notes, units.as_json() if units else None)
+    record = CacheRecord(
+        fingerprint, counts, notes, units.as_json() if units else None, background=staged.background
+    )
     if labels:
         return record._replace(classes=labels.classes, labels=labels.indices[positions].tolist())
     return record
@@ -293,7 +308,7 @@ def _rows(source: Source, staged: Staged, contents: Contents, given: Sequence[st
 def _check_enough(
     source: Source, rows: Sequence[Row], members: Mapping[str, list[int]], channels: int
 ) -> None:
-    distinct = {split: len({rows[number].digest for number in members[split]}) for split in SPLITS}
+    distinct = count_distinct(rows, members)
     smallest = min(distinct, key=distinct.__getitem__)
     if distinct[smallest] >= FEWEST_IN_A_SPLIT:
         return
@@ -351,7 +366,7 @@ def _split_notes(rows: Sequence[Row], members: Mapping[str, list[int]]) -> list[
         dropped = len(rows) - sum(map(len, members.values()))
         outcome = f"dropped {dropped:,} so that none is" if dropped else "none is"
         notes.append(f"Found {counted(copies, 'exact duplicate')}; {outcome} on both sides of a split.")
-    distinct = {split: len({rows[number].digest for number in members[split]}) for split in SPLITS}
+    distinct = count_distinct(rows, members)
     if min(distinct[VALIDATION], distinct[TEST]) < _ENOUGH_TO_MEASURE:
         notes.append(
             f"With so few images ({distinct[TRAIN]:,} to train on, {distinct[VALIDATION]:,} to validate and "

@@ -14,6 +14,7 @@ from freqdiff.errors import InputError
 
 SPLITS = TRAIN, VALIDATION, TEST = "train", "validation", "test"
 MOST_HELD_OUT = 10_000
+FEWEST_IN_A_SPLIT = 10
 
 _SPLIT_WORD = re.compile(
     r"(?<![A-Za-z])(?i:(?P<train>training|train|data_batch)|(?P<validation>validation|valid|val)"
@@ -100,8 +101,29 @@ def choose(given: Sequence[str], in_name_order: np.ndarray, limit: int | None) -
 
 
 def split_rows(rows: Sequence[Row]) -> dict[str, list[int]]:
-    """Return each split's shuffled row numbers. An image in two splits stays only in the later one."""
-    members = {split: [number for number, row in enumerate(rows) if row.given == split] for split in SPLITS}
+    """Return each split's shuffled row numbers. Copies are dropped if they would crowd out other images."""
+    members = _split(rows, range(len(rows)))
+    copies = len(rows) - len({row.digest for row in rows})
+    if not copies:
+        return members
+    distinct = count_distinct(rows, members)
+    if min(distinct.values()) >= FEWEST_IN_A_SPLIT and copies < len(rows) // 20:
+        return members
+    once = _split(rows, sorted({(row.digest, row.given): number for number, row in enumerate(rows)}.values()))
+    is_crowded = any(
+        distinct[split] < min(len(once[split]), max(FEWEST_IN_A_SPLIT, len(once[split]) // 2))
+        for split in SPLITS
+    )
+    return once if is_crowded else members
+
+
+def count_distinct(rows: Sequence[Row], members: Mapping[str, list[int]]) -> dict[str, int]:
+    return {split: len({rows[number].digest for number in members[split]}) for split in SPLITS}
+
+
+def _split(rows: Sequence[Row], numbers: Sequence[int]) -> dict[str, list[int]]:
+    """Split the rows at `numbers`. An image in two splits stays only in the later one."""
+    members = {split: [number for number in numbers if rows[number].given == split] for split in SPLITS}
     members |= _carved(rows, members[TRAIN], [split for split in (VALIDATION, TEST) if not members[split]])
     taken: set[bytes] = set()
     for split in reversed(SPLITS):
@@ -124,19 +146,24 @@ def _carved(rows: Sequence[Row], pool: Sequence[int], missing: Sequence[str]) ->
     quota = min(len(pool) // (3 + len(missing)), MOST_HELD_OUT)
     carved: dict[str, list[int]] = {split: [] for split in (TRAIN, *missing)}
 
-    def room(split: str) -> int:
-        # An empty split accepts an oversized group, because too full is better than empty.
-        return quota - len(carved[split]) if carved[split] else 2 * quota
+    def place(group: list[int]) -> bytes:
+        return _hash(rows[group[0]].digest if len(group) == 1 else min(rows[each].digest for each in group))
 
-    for group in sorted(
-        groups.values(), key=lambda group: _hash(min(rows[number].digest for number in group))
-    ):
-        carved[next((split for split in reversed(missing) if len(group) <= room(split)), TRAIN)] += group
+    # An empty split accepts an oversized group, because too full is better than empty.
+    room = dict.fromkeys(reversed(missing), 2 * quota)
+    for group in sorted(groups.values(), key=place):
+        for split in room:
+            if len(group) <= room[split]:
+                carved[split] += group
+                room[split] = quota - len(carved[split])
+                break
+        else:
+            carved[TRAIN] += group
     return carved
 
 
 def _shuffled(rows: Sequence[Row], numbers: Sequence[int]) -> list[int]:
-    copies: Counter[bytes] = Counter()
+    copies: dict[bytes, int] = defaultdict(int)
 
     def place(number: int) -> bytes:
         digest = rows[number].digest

@@ -1,20 +1,20 @@
-"""Turning a stored image upright, resizing it or cutting patches, and scaling pictures to 8 bits."""
+"""Turning a stored image upright, and resizing it or cutting patches from it."""
 
-import math
+import os
 import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from freqdiff.data.preprocess.transparency import WHITE, Alpha, flattened, judge_alpha
 from freqdiff.data.readers.axes import Hints
-from freqdiff.data.readers.base import File, NotPictures, Stored, Unreadable
-from freqdiff.data.readers.images import FLOAT_ROUNDING, Picture, decode, from_array, turned
+from freqdiff.data.readers.base import File, Stored, Unreadable
+from freqdiff.data.readers.images import Picture, decode, from_array, turned
 from freqdiff.data.settings import Size
 from freqdiff.data.splits import spread
-from freqdiff.errors import InputError
 
 DEFAULT_SIDE = 64
 DIGIT_SIZE = (28, 28)
@@ -22,9 +22,9 @@ DIGIT_SIZE = (28, 28)
 _DIGIT_BORDER = 2
 _VALUES_PER_HOT_PIXEL = 50_000
 _MOST_CROPPED_AWAY = 256  # the largest allowed ratio of the resized area to the cropped area
-
-Depth = Literal["8-bit", "integer", "float"]
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_SAMPLED_PIXELS = 1024
+_LARGE_PRIME = 2_654_435_761
+_BYTES = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,18 @@ class Shaping:
     pad_digits: bool = False
     """Give 28 px images a black border that makes them 32 px."""
 
+    background: int | None = None
+    """The grey level under transparent pixels. None is white, unless that would hide the set's shapes."""
+
+    enlarges: bool = True
+    """Whether a narrow image is enlarged to DEFAULT_SIDE if there is no `size`. Values never are."""
+
     def size_for(self, native: Size) -> Size:
-        return self.size or (native if max(native) <= DEFAULT_SIDE else (DEFAULT_SIDE, DEFAULT_SIDE))
+        if self.size or max(native) <= DEFAULT_SIDE:
+            return self.size or native
+        if self.enlarges:
+            return DEFAULT_SIDE, DEFAULT_SIDE
+        return min(native[0], DEFAULT_SIDE), min(native[1], DEFAULT_SIDE)
 
     def scaled(self, native: Size) -> Size:
         """Return the smallest size of this aspect ratio that covers the target, rounded as in torchvision."""
@@ -56,28 +66,39 @@ class Shaped(NamedTuple):
     dtype: np.dtype
     """The type that the image was stored as."""
 
-    low: float
-    high: float
-    is_grey: bool = False
+    native: Size
+    low: float | np.ndarray = 0
+    """The lowest value before resizing. Values have one for each channel."""
+
+    high: float | np.ndarray = 255
+    sample: np.ndarray | None = None
+    """Some pixels as (K, C), from before resizing blurred them. An 8-bit picture needs none."""
+
+    alpha: Alpha | None = None
 
 
-def shape(stored: Stored, shaping: Shaping, hints: Hints) -> Shaped:
+def shape(stored: Stored, shaping: Shaping, hints: Hints, position: int) -> Shaped:
     with ExitStack() as stack:
         picture = _picture(stored, shaping, hints, stack)
+        as_values, alpha = hints.kind == "values", None
+        if not as_values:
+            alpha = judge_alpha(picture)
+            picture = flattened(picture, WHITE if shaping.background is None else shaping.background)
         if shaping.pad_digits and picture.size == DIGIT_SIZE:
             picture = _padded(picture)
         native = turned(picture.size, picture.orientation)
         size, scaled = shaping.size_for(native), shaping.scaled(native)
         if not shaping.patches and scaled[0] * scaled[1] > _MOST_CROPPED_AWAY * size[0] * size[1]:
             raise Unreadable(f"a sliver of {native[0]}x{native[1]} pixels")
-        as_values = hints.kind == "values"
         resize = _resized_values if as_values else _resized
         pixels = _upright(resize(picture, turned(scaled, picture.orientation)), picture.orientation)
         if shaping.patches:
             patches = _patches(pixels, size, shaping.patches, as_values)
         else:
-            patches = np.array(_centre(pixels, size)[None])
-        return _measured_values(patches, picture) if as_values else _measured(patches, picture)
+            patches = pixels[None] if scaled == size else np.array(_centre(pixels, size)[None])
+        if as_values:
+            return _measured_values(patches, picture, native, position)
+        return _measured(patches, picture, native, position, alpha)
 
 
 def _picture(stored: Stored, shaping: Shaping, hints: Hints, stack: ExitStack) -> Picture:
@@ -85,13 +106,22 @@ def _picture(stored: Stored, shaping: Shaping, hints: Hints, stack: ExitStack) -
         raise stored
     if isinstance(stored, np.ndarray):
         return from_array(stored, hints.kind)
-    if isinstance(stored, File):
+    return decode(_content(stored) if isinstance(stored, File) else stored, shaping.scaled, hints, stack)
+
+
+def _content(file: File) -> bytes:
+    """Read a file in three system calls. `open` makes seven, which take as long as decoding a small PNG."""
+    try:
+        descriptor = os.open(file.path, os.O_RDONLY)
         try:
-            with stored.open() as file:
-                stored = file.read()
-        except OSError as error:
-            raise Unreadable(str(error.strerror).lower()) from None
-    return decode(stored, shaping.scaled, hints, stack)
+            content = os.read(descriptor, file.size)
+            while len(content) < file.size and (more := os.read(descriptor, file.size - len(content))):
+                content += more
+            return content
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise Unreadable(str(error.strerror).lower()) from None
 
 
 def _padded(picture: Picture) -> Picture:
@@ -115,6 +145,8 @@ def _resized(picture: Picture, size: Size) -> np.ndarray:
         pixels = np.concatenate([pixels, picture.opacity], axis=2, dtype=np.float32)
     if size == picture.size:
         return pixels
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+        return resize(Image.fromarray(pixels))
     dtype = np.uint8 if pixels.dtype == np.uint8 else np.float32
     return np.dstack([resize(Image.fromarray(plane.astype(dtype))) for plane in np.moveaxis(pixels, 2, 0)])
 
@@ -135,6 +167,8 @@ def _resized_values(picture: Picture, size: Size) -> np.ndarray:
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation == 1:
+        return pixels
     if orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(0, 1)
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
@@ -159,83 +193,44 @@ def _patches(pixels: np.ndarray, size: Size, most: int, as_values: bool) -> np.n
     return np.stack([grid[top : top + height, left : left + width] for top, left in corners])
 
 
-def _measured(patches: np.ndarray, picture: Picture) -> Shaped:
-    colour = patches if picture.opacity is None else patches[..., :-1]
-    if isinstance(picture.pixels, Image.Image) or picture.pixels.dtype == np.uint8:
-        # Lossy formats can leave the channels of a grey image one level apart.
-        return Shaped(patches, np.dtype(np.uint8), 0, 255, _is_grey(colour, slack=1))
-    dtype = picture.pixels.dtype
-    low = picture.pixels.min()
-    high = picture.pixels.max() if dtype.kind == "f" else max(_peak(picture.pixels), colour.max())
-    return Shaped(patches.astype(np.float32), dtype, float(low), float(high), _is_grey(colour, slack=0))
+def _measured(
+    patches: np.ndarray, picture: Picture, native: Size, position: int, alpha: Alpha | None
+) -> Shaped:
+    pixels = picture.pixels
+    if isinstance(pixels, Image.Image) or pixels.dtype == _BYTES:
+        return Shaped(patches, _BYTES, native, 0, 255, None, alpha)
+    if pixels.dtype.kind == "f":
+        high, sample = pixels.max(), None
+    else:
+        colour = patches if picture.opacity is None else patches[..., :-1]
+        high, sample = max(_peak(pixels), colour.max()), _sample(pixels, position).reshape(-1, 1)
+    return Shaped(
+        patches.astype(np.float32), pixels.dtype, native, float(pixels.min()), float(high), sample, alpha
+    )
 
 
-def _measured_values(patches: np.ndarray, picture: Picture) -> Shaped:
+def _measured_values(patches: np.ndarray, picture: Picture, native: Size, position: int) -> Shaped:
     values = np.asarray(picture.pixels)
-    return Shaped(_canonical(patches), values.dtype, float(values.min()), float(values.max()))
+    planes = np.ascontiguousarray(values.transpose(2, 0, 1))  # NumPy reduces whole planes far faster.
+    low, high = planes.min(axis=(1, 2)), planes.max(axis=(1, 2))
+    return Shaped(_canonical(patches), values.dtype, native, low, high, _sample(values, position))
+
+
+def _sample(pixels: np.ndarray, position: int) -> np.ndarray:
+    """Return scattered pixels, from other places in each image, so that a set's samples cover every place."""
+    height, width, channels = pixels.shape
+    if height * width <= _SAMPLED_PIXELS:
+        return pixels.reshape(-1, channels)
+    places = (position * _SAMPLED_PIXELS + np.arange(_SAMPLED_PIXELS)) * (_LARGE_PRIME % (height * width))
+    return pixels[np.divmod(places % (height * width), width)]
 
 
 def _canonical(values: np.ndarray) -> np.ndarray:
     """Convert to float64 so that equal values have equal bytes. Adding 0 turns -0 into 0."""
-    return values.astype(np.float64) + 0.0
+    return np.add(values, 0.0, dtype=np.float64)
 
 
 def _peak(pixels: np.ndarray) -> float:
     """Return the brightest value, ignoring a sensor's hot pixels, which would darken the whole set."""
     rank = pixels.size - 1 - pixels.size // _VALUES_PER_HOT_PIXEL
     return float(np.partition(pixels, rank, axis=None)[rank])
-
-
-def _is_grey(colour: np.ndarray, slack: int) -> bool:
-    if colour.shape[-1] == 1:
-        return True
-    red, green, blue = np.moveaxis(colour, -1, 0).astype(np.float32)
-    return bool(np.abs(red - green).max() <= slack and np.abs(blue - green).max() <= slack)
-
-
-class Levels(NamedTuple):
-    black: int
-    white: int
-
-
-def depth_of(dtype: np.dtype) -> Depth:
-    return "8-bit" if dtype == np.uint8 else "float" if dtype.kind == "f" else "integer"
-
-
-def find_levels(where: str, depth: Depth, low: float, high: float) -> Levels:
-    """Return the black and white levels of a set whose values run from `low` to `high`."""
-    if depth != "float":
-        if low >= 0 and high < 2**16:
-            # White is set by the fewest bits that hold the set, so 12-bit data in 16-bit files gets 4095.
-            return Levels(0, 2 ** max(8, round(high).bit_length()) - 1)
-    elif low >= -FLOAT_ROUNDING and high <= 1 + FLOAT_ROUNDING:
-        return Levels(0, 1)
-    # A wider range is accepted only if the set uses much of it, or the set could be [0, 1] with overshoot.
-    elif -1 - FLOAT_ROUNDING <= low <= -0.25 and high <= 1 + FLOAT_ROUNDING:
-        return Levels(-1, 1)
-    elif low >= -FLOAT_ROUNDING and 64 <= high <= 255 + FLOAT_ROUNDING:
-        return Levels(0, 255)
-    known = "0 to 1, -1 to 1 or 0 to 255" if depth == "float" else "0 to 65535"
-    raise NotPictures(
-        f"{where} holds {depth} values from {low:g} to {high:g}, so black and white are ambiguous: "
-        f"scale them to {known}, or set data.kind=values."
-    )
-
-
-def check_finite(name: str, low: float, high: float) -> None:
-    if not (math.isfinite(low) and math.isfinite(high)):
-        raise InputError(f"{name} holds NaN or infinite values: replace them, or remove the image.")
-
-
-def to_uint8(pixels: np.ndarray, levels: Levels, channels: int) -> np.ndarray:
-    """Convert (H, W, C) stored values to uint8 (channels, H, W), compositing any opacity over white."""
-    if pixels.dtype != np.uint8:
-        share = (pixels - levels.black) / (levels.white - levels.black)
-        if pixels.shape[2] in (2, 4):
-            share = share[..., :-1] + (1 - pixels[..., -1:])
-        pixels = np.rint(255 * share.clip(0, 1)).astype(np.uint8)
-    if pixels.shape[2] < channels:
-        pixels = pixels.repeat(channels, axis=2)
-    elif pixels.shape[2] > channels:
-        pixels = np.rint((pixels * _LUMA).sum(axis=2, keepdims=True)).astype(np.uint8)
-    return np.ascontiguousarray(pixels.transpose(2, 0, 1))

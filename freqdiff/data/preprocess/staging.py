@@ -1,10 +1,10 @@
-"""Resizing many images in parallel into a scratch file, where they wait until the whole set has been seen."""
+"""Resizing many images into a scratch file, where they wait until the whole set has been seen."""
 
+import math
 import os
 import tempfile
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,51 +12,41 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from freqdiff.data.preprocess.resize import (
-    DEFAULT_SIDE,
-    Depth,
-    Levels,
-    Shaped,
-    Shaping,
-    check_finite,
-    depth_of,
-    find_levels,
-    shape,
-    to_uint8,
+from freqdiff.data.preprocess.contrast import PixelSample, is_fill_value, is_flattened
+from freqdiff.data.preprocess.levels import Depth, Levels, depth_of, find_levels, is_grey, to_uint8
+from freqdiff.data.preprocess.resize import Shaped, Shaping
+from freqdiff.data.preprocess.sizes import (
+    have_no_usual_size,
+    odd_size_note,
+    several_sizes,
+    usual_size,
 )
-from freqdiff.data.readers.axes import Hints
-from freqdiff.data.readers.base import (
-    File,
-    NotPictures,
-    Refused,
-    Stored,
-    Unreadable,
-    check_unpacked,
-    pillow_limit_lifted,
+from freqdiff.data.preprocess.transparency import (
+    WHITE,
+    Alpha,
+    background_notes,
+    check_is_opacity,
+    choose_background,
 )
+from freqdiff.data.preprocess.workers import in_parallel
+from freqdiff.data.readers.base import NotPictures, Refused, Unreadable, check_unpacked, pillow_limit_lifted
 from freqdiff.data.readers.contents import Contents
+from freqdiff.data.readers.images import text_limit_lifted
 from freqdiff.data.settings import DataKind, Size
 from freqdiff.errors import InputError
-from freqdiff.system import usable_cores
 from freqdiff.terminal import counted, progress_bar, some_of
-
-# The workers are threads, because the decoders release the GIL and threads need no `__main__` guard.
-_MOST_WORKERS = 16
-_BATCH_IMAGES = 64
-_BATCH_BYTES = 4 * 2**20
-_BYTES_IN_FLIGHT = 256 * 2**20
 
 _SKIPPABLE_SHARE = 0.05
 _SKIPPABLE_COUNT = 5
-
-Batch = list[tuple[int, Stored]]
-Outcome = tuple[int, Shaped | Unreadable | Refused]
+_BUFFER_BYTES = 2**20
 
 
 class _Row(NamedTuple):
     position: int
     offset: int
-    channels: int
+    shape: tuple[int, ...]
+    """(C, H, W)"""
+
     depth: Depth
 
 
@@ -64,10 +54,17 @@ class _Scratch:
     """A scratch file with one row for each image or patch."""
 
     def __init__(self, file: IO[bytes]) -> None:
+        file.seek(0)
         self._file = file
+        self._end = 0
         self._rows: list[_Row] = []
-        self.size: Size = (0, 0)
+        self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._sample = PixelSample()
+        self.sizes: Counter[Size] = Counter()
+        """How many images came out in each size."""
+
         self.channels = 1
+        self.background: int | None = None
         self.notes: list[str] = []
 
     @property
@@ -75,58 +72,96 @@ class _Scratch:
         """For each row, the position of its image in the contents."""
         return [row.position for row in self._rows]
 
-    def _write(self, position: int, shaped: Shaped) -> None:
-        self.size, depth = shaped.patches.shape[1:3], depth_of(shaped.dtype)
-        for patch in shaped.patches:
-            self._rows.append(_Row(position, self._file.tell(), patch.shape[2], depth))
-            self._file.write(patch.tobytes())
+    @property
+    def size(self) -> Size:
+        return next(iter(self.sizes))
 
-    def _read(self, row: int, dtype: type) -> np.ndarray:
-        stored: np.ndarray = np.empty((*self.size, self._rows[row].channels), dtype)
-        os.preadv(self._file.fileno(), [stored.data], self._rows[row].offset)
+    def keep_only(self, size: Size) -> None:
+        self._rows = [row for row in self._rows if row.shape[1:] == size]
+        self.sizes = Counter({size: self.sizes[size]})
+
+    def _write(self, position: int, shaped: Shaped, depth: Depth) -> None:
+        patches = shaped.patches.transpose(0, 3, 1, 2)
+        shape = self._shapes.setdefault(patches.shape, patches.shape[1:])  # Rows share one tuple.
+        self.sizes[shape[1], shape[2]] += 1
+        start, self._end = self._end, self._end + self._file.write(patches.tobytes())
+        for offset in range(start, self._end, patches.nbytes // len(patches)):
+            self._rows.append(_Row(position, offset, shape, depth))
+        if shaped.sample is not None:
+            self._sample.add(shaped.sample)
+
+    def _close(self) -> None:
+        self._file.flush()
+        self._rows.sort()  # Images of an odd size were written last.
+
+    def _read(self, row: _Row, dtype: type) -> np.ndarray:
+        stored: np.ndarray = np.empty(row.shape, dtype)
+        os.preadv(self._file.fileno(), [stored], row.offset)  # type: ignore[list-item]
         return stored
 
 
 class StagedPictures(_Scratch):
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, file: IO[bytes], kind: DataKind) -> None:
+    def __init__(self, file: IO[bytes], kind: DataKind, background: int | None) -> None:
         super().__init__(file)
+        self.background: int = WHITE if background is None else background
         self._kind = kind
         self._ranges: dict[Depth, tuple[float, float]] = {}
         self._levels: dict[Depth, Levels] = {}
+        self._alphas: dict[str, Alpha] = {}
 
     def add(self, position: int, name: str, shaped: Shaped) -> None:
-        self.channels, depth = max(self.channels, 1 if shaped.is_grey else 3), depth_of(shaped.dtype)
-        low, high = self._ranges.get(depth, (shaped.low, shaped.high))
-        self._ranges[depth] = min(low, shaped.low), max(high, shaped.high)
-        self._write(position, shaped)
+        if self.channels == 1 and not is_grey(shaped):
+            self.channels = 3
+        if (depth := depth_of(shaped.dtype)) != "8-bit":
+            low, high = float(shaped.low), float(shaped.high)
+            if not (math.isfinite(low) and math.isfinite(high)):
+                raise _not_finite(name)
+            lowest, highest = self._ranges.get(depth, (low, high))
+            self._ranges[depth] = min(lowest, low), max(highest, high)
+        if shaped.alpha:
+            self._alphas[name] = shaped.alpha
+        self._write(position, shaped, depth)
+
+    def best_background(self, where: str) -> int:
+        if self._kind == "auto":
+            check_is_opacity(where, list(self._alphas.values()), self.sizes.total())
+        return choose_background(where, self._alphas, self.sizes.total(), self._kind == "auto")
 
     def finish(self, where: str) -> None:
-        self._file.flush()
+        self._close()
+        self.notes += background_notes(self._alphas, self.background)
         for depth, (low, high) in self._ranges.items():
             black, white = self._levels[depth] = find_levels(where, depth, low, high)
-            if depth == "8-bit":
-                continue
-            if self._kind == "auto" and 0 < high - low < (white - black) / 512 and depth == "float":
+            if self._kind == "auto" and depth == "float" and 0 < high - low < (white - black) / 512:
                 raise NotPictures(f"{where} is on an 8-bit grid only because it varies by less than a step.")
+            if self._kind == "auto" and depth == "integer" and is_flattened(self._sample.channels(), white):
+                raise NotPictures(f"{where} would lose its contrast in 8 bits.")
             what = "Float values" if depth == "float" else "Integers wider than 8 bits"
             note = f"{what} were scaled once for the set: {black} is black and {white} is white."
             if self._kind == "auto" and white > 255:
                 note += " That leaves 8 bits; data.kind=values keeps all 16."
             self.notes.append(note)
 
-    def pixels(self, row: int) -> np.ndarray:
+    def pixels(self, number: int) -> np.ndarray:
         """Return one row as uint8 (C, H, W)."""
-        depth = self._rows[row].depth
-        stored = self._read(row, np.uint8 if depth == "8-bit" else np.float32)
-        return to_uint8(stored, self._levels[depth], self.channels)
+        row = self._rows[number]
+        stored = self._read(row, np.uint8 if row.depth == "8-bit" else np.float32)
+        if row.depth == "8-bit" and len(stored) == self.channels:
+            return stored
+        levels = self._levels.get(row.depth, Levels(0, 255))
+        return to_uint8(stored.transpose(1, 2, 0), levels, self.channels, self.background)
 
 
 class StagedValues(_Scratch):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
-        self._first = ""
+        self._first, self._first_size = "", (0, 0)
+        self._extremes = np.empty((2, 0))
+        """Each channel's lowest value, and minus its highest."""
+
+        self._holders = np.empty((2, 0), object)
         self.stored_as = np.dtype(np.uint8)
 
     @property
@@ -135,31 +170,58 @@ class StagedValues(_Scratch):
         return np.dtype(np.float32 if np.can_cast(self.stored_as, np.float32) else np.float64)
 
     def add(self, position: int, name: str, shaped: Shaped) -> None:
-        channels = shaped.patches.shape[3]
+        channels, depth = shaped.patches.shape[3], depth_of(shaped.dtype)
         if not self._rows:
-            self._first, self.channels, self.stored_as = name, channels, shaped.dtype
+            self._first, self._first_size = name, shaped.native
+            self.channels, self.stored_as = channels, shaped.dtype
+            self._extremes, self._holders = np.full((2, channels), np.inf), np.empty((2, channels), object)
+        elif shaped.patches.shape[1:3] != self.size:
+            raise several_sizes(self._first, self._first_size, name, shaped.native)
         if channels != self.channels:
             raise InputError(
                 f"{name} has {counted(channels, 'channel')}, but {self._first} has {self.channels}: "
                 "remove the images that are unlike the rest."
             )
-        if depth_of(shaped.dtype) != depth_of(self.stored_as):
+        if depth != depth_of(self.stored_as):
             raise InputError(
                 f"{name} holds {shaped.dtype.name} and {self._first} holds {self.stored_as.name}, so their "
                 "units may differ: save them as one type, or set data.kind=pictures to scale each to 8 bits."
             )
+        extremes = np.array((shaped.low, shaped.high), np.float64)
+        extremes[1] *= -1
+        if not (extremes >= self._extremes).all():
+            if not np.isfinite(extremes).all():
+                raise _not_finite(name)
+            self._holders[extremes < self._extremes] = name
+            self._extremes = np.minimum(self._extremes, extremes)
         self.stored_as = np.promote_types(self.stored_as, shaped.dtype)
-        self._write(position, shaped)
+        self._write(position, shaped, depth)
 
     def finish(self, where: str) -> None:
-        self._file.flush()
+        self._close()
 
-    def pixels(self, row: int) -> np.ndarray:
+    def check_no_fill_value(self) -> None:
+        """Refuse a value such as −9999, which would set the scale that the rest are normalised by."""
+        for channel, values in enumerate(self._sample.channels()):
+            extremes = float(self._extremes[0, channel]), -float(self._extremes[1, channel])
+            for extreme, name in zip(extremes, self._holders[:, channel], strict=True):
+                if is_fill_value(extreme, values, extremes):
+                    raise InputError(
+                        f"{name} holds {extreme:g}, so far from all other values that it would flatten them: "
+                        "if it stands for no data, replace it or remove such images; "
+                        "if it is a measurement, set data.kind=values."
+                    )
+
+    def pixels(self, number: int) -> np.ndarray:
         """Return one row as float64 (C, H, W), in the original units."""
-        return np.ascontiguousarray(self._read(row, np.float64).transpose(2, 0, 1))
+        return self._read(self._rows[number], np.float64)
 
 
 Staged = StagedPictures | StagedValues
+
+
+def _not_finite(name: str) -> InputError:
+    return InputError(f"{name} holds NaN or infinite values: replace them, or remove the image.")
 
 
 @contextmanager
@@ -170,95 +232,63 @@ def stage(
     if shaping.size:
         least_bytes = len(positions) * shaping.size[0] * shaping.size[1]
         check_unpacked(f"{where} at this data.size", least_bytes)
-    with tempfile.TemporaryFile(dir=folder) as scratch, pillow_limit_lifted():
-        staged = _fill(scratch, where, contents, positions, shaping)
-        if staged is None:
-            scratch.seek(0)
-            one_size = replace(shaping, size=(DEFAULT_SIDE, DEFAULT_SIDE))
-            staged = _fill(scratch, where, contents, positions, one_size)
-        assert staged is not None
+    shaping = replace(shaping, enlarges=contents.hints.kind != "values")
+    with (
+        tempfile.TemporaryFile(dir=folder, buffering=_BUFFER_BYTES) as scratch,
+        pillow_limit_lifted(),
+        text_limit_lifted(),
+    ):
+        staged = _in_one_size(scratch, where, contents, positions, shaping)
+        if isinstance(staged, StagedPictures) and shaping.background is None:
+            shaping = replace(shaping, background=staged.best_background(where))
+            if shaping.background != staged.background:
+                staged = _in_one_size(scratch, where, contents, positions, shaping)
+        staged.finish(where)
         yield staged
 
 
-def _fill(
+def _in_one_size(
     scratch: IO[bytes], where: str, contents: Contents, positions: np.ndarray, shaping: Shaping
-) -> Staged | None:
-    """Stage the images, or return None as soon as two come out in different sizes."""
-    kind = contents.hints.kind
-    staged = StagedValues(scratch) if kind == "values" else StagedPictures(scratch, kind)
-    skipped: list[str] = []
-    skippable = min(max(_SKIPPABLE_COUNT, _SKIPPABLE_SHARE * len(positions)), len(positions) // 2)
-    outcomes = _in_parallel(contents.read(positions), shaping, contents.hints)
-    with closing(outcomes), progress_bar(f"Preparing {where}", len(positions)) as advance:
-        for position, outcome in outcomes:
-            name = contents.names[position]
-            if isinstance(outcome, Refused):
-                raise outcome.about(name)
-            if isinstance(outcome, Unreadable):
-                skipped.append(f"{name} ({outcome})")
-                if len(skipped) > skippable:
-                    raise InputError(
-                        f"too many unreadable images in {where}, at least {len(skipped):,} of "
-                        f"{len(positions):,}: {some_of(skipped)}. Repair or remove them."
-                    )
-            elif staged.size not in ((0, 0), outcome.patches.shape[1:3]):
-                return None
-            else:
-                check_finite(name, outcome.low, outcome.high)
-                staged.add(position, name, outcome)
-            advance(1)
+) -> Staged:
+    """Stage each image in its own size, and then stage again those that differ from the set's."""
+    kind, images = contents.hints.kind, len(positions)
+    staged = StagedValues(scratch) if kind == "values" else StagedPictures(scratch, kind, shaping.background)
+    skipped: dict[int, str] = {}
+    skippable = min(max(_SKIPPABLE_COUNT, _SKIPPABLE_SHARE * images), images // 2)
+
+    def fill(positions: np.ndarray, shaping: Shaping) -> None:
+        batches, names = in_parallel(contents.read(positions), shaping, contents.hints), contents.names
+        with closing(batches), progress_bar(f"Preparing {where}", len(positions)) as advance:
+            for batch in batches:
+                for position, outcome in batch:
+                    if isinstance(outcome, Shaped):
+                        staged.add(position, names[position], outcome)
+                    elif isinstance(outcome, Refused):
+                        raise outcome.about(names[position])
+                    else:
+                        skip(position, outcome)
+                advance(len(batch))
+                if have_no_usual_size(staged.sizes, images):
+                    return
+
+    def skip(position: int, cause: Unreadable) -> None:
+        skipped[position] = f"{contents.names[position]} ({cause})"
+        if len(skipped) > skippable:
+            raise InputError(
+                f"too many unreadable images in {where}, at least {len(skipped):,} of "
+                f"{images:,}: {some_of(list(skipped.values()))}. Repair or remove them."
+            )
+
+    fill(positions, shaping)
+    if len(staged.sizes) > 1:
+        has_usual_size = not have_no_usual_size(staged.sizes, images)
+        staged.keep_only(size := usual_size(staged.sizes, images))
+        odd = np.setdiff1d(positions, [*staged.positions, *skipped])
+        fill(odd, replace(shaping, size=size))
+        resized = [contents.names[position] for position in odd.tolist() if position not in skipped]
+        if resized and has_usual_size and not shaping.patches:
+            staged.notes.append(odd_size_note(resized, size))
     if skipped:
-        staged.notes.append(f"Skipped {counted(len(skipped), 'unreadable image')}: {some_of(skipped)}.")
-    staged.finish(where)
+        causes = some_of(list(skipped.values()))
+        staged.notes.insert(0, f"Skipped {counted(len(skipped), 'unreadable image')}: {causes}.")
     return staged
-
-
-def _in_parallel(
-    images: Iterable[tuple[int, Stored]], shaping: Shaping, hints: Hints
-) -> Generator[Outcome, None, None]:
-    """Shape images in order, reading only a little ahead of the workers."""
-    pending: deque[tuple[Future[list[Outcome]], int]] = deque()
-    pool = ThreadPoolExecutor(workers := min(usable_cores(physical=False), _MOST_WORKERS))
-    try:
-        for batch, size in _batches(images, shaping):
-            pending.append((pool.submit(_shape_all, batch, shaping, hints), size))
-            while len(pending) > 2 * workers or sum(size for _, size in pending) > _BYTES_IN_FLIGHT:
-                yield from pending.popleft()[0].result()
-        while pending:
-            yield from pending.popleft()[0].result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _batches(images: Iterable[tuple[int, Stored]], shaping: Shaping) -> Iterator[tuple[Batch, int]]:
-    """Yield batches, each with a rough count of its bytes before and after shaping combined."""
-    height, width = shaping.size or (DEFAULT_SIDE, DEFAULT_SIDE)
-    shaped_bytes = 3 * height * width * max(shaping.patches, 1)
-    batch: Batch = []
-    size = 0
-    for position, stored in images:
-        batch.append((position, stored))
-        size += _stored_bytes(stored) + shaped_bytes
-        if len(batch) == _BATCH_IMAGES or size >= _BATCH_BYTES:
-            yield batch, size
-            batch, size = [], 0
-    yield batch, size
-
-
-def _stored_bytes(stored: Stored) -> int:
-    if isinstance(stored, File):
-        return stored.size
-    return (
-        stored.nbytes if isinstance(stored, np.ndarray) else len(stored) if isinstance(stored, bytes) else 0
-    )
-
-
-def _shape_all(batch: Batch, shaping: Shaping, hints: Hints) -> list[Outcome]:
-    outcomes: list[Outcome] = []
-    for position, stored in batch:
-        try:
-            outcomes.append((position, shape(stored, shaping, hints)))
-        except (Unreadable, Refused) as problem:
-            # The exception is copied to drop its traceback, whose frames keep the pixels in memory.
-            outcomes.append((position, type(problem)(str(problem))))
-    return outcomes

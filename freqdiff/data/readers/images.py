@@ -2,24 +2,38 @@
 
 import io
 import logging
+import math
+import struct
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
+import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from freqdiff.data.readers.axes import Hints
 from freqdiff.data.readers.base import NotPictures, Refused, Unreadable, check_pixels, too_many_pixels
-from freqdiff.data.readers.tiff import Stack, is_stack
+from freqdiff.data.readers.jpeg import without_filler
+from freqdiff.data.readers.profiles import deep_in_srgb, in_srgb
+from freqdiff.data.readers.tiff import Stack, as_declared, is_stack
 from freqdiff.data.settings import DataKind, Size
 
 # Only these decoders may see users' files, whatever their names: Pillow would pass EPS to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "TGA")
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# These are none, the fax codes, LZW, JPEG, Deflate and PackBits. Pillow lacks most others, such as WebP.
+_PILLOW_COMPRESSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 32773, 32946)
+
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_PNG_HEADER = struct.Struct(">16xIIBB7x")
+_PNG_CHUNK = struct.Struct(">I4s")
 _PNG_BIT_DEPTH_AT = 24
+# These chunks hold no orientation, profile, transparency or further frames.
+_PLAIN_CHUNKS = {b"IDAT", b"pHYs", b"gAMA", b"cHRM", b"sRGB", b"bKGD", b"tIME"}
+_SMALL_PIXELS = 128 * 128
+_MOST_TEXT_BYTES = 256 * 10**6
 
 # libjpeg can decode at 1/2, 1/4 or 1/8 scale. Decoding at this multiple of the target size or more lets the
 # later resize hide the artefacts.
@@ -38,12 +52,11 @@ for _library in ("imagecodecs", "tifffile", "PIL.TiffImagePlugin"):
     logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
-@dataclass(frozen=True)
-class Picture:
+class Picture(NamedTuple):
     """Pixels as they are stored, before they are turned upright."""
 
     pixels: Image.Image | np.ndarray
-    """An L or RGB image, or an (H, W, C) array that is not yet scaled. In a picture, C is 1 or 3."""
+    """An L, RGB or RGBA image, or an unscaled (H, W, C) array. In a picture, an even C includes alpha."""
 
     size: Size
     """The full height and width, even if `pixels` were decoded at a smaller scale."""
@@ -52,8 +65,23 @@ class Picture:
     box: tuple[float, float, float, float] | None = None
     """The part of `pixels` that the picture covers, if they were decoded at a smaller scale."""
 
+    premultiplied: bool = False
+    may_be_bands: bool = False
+    """Whether alpha may be a measurement. TIFF writers call any fourth band alpha unless told otherwise."""
+
     opacity: np.ndarray | None = None
-    """(H, W, 1) from 0 to 1. An array is composited over white later, once the set's white level is known."""
+    """(H, W, 1) from 0 to 1, once it has been taken out of an array's channels."""
+
+
+@contextmanager
+def text_limit_lifted() -> Iterator[None]:
+    """Raise Pillow's global limits on a PNG's text and profile, which an editing history can exceed."""
+    theirs = PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MOST_TEXT_BYTES
+    try:
+        yield
+    finally:
+        PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY = theirs
 
 
 def turned(size: Size, orientation: int) -> Size:
@@ -64,8 +92,10 @@ def turned(size: Size, orientation: int) -> Size:
 def decode(content: bytes, needed: Callable[[Size], Size], hints: Hints, stack: ExitStack) -> Picture:
     """Decode at `needed(upright size)` or larger. A huge image blocks other huge ones until `stack` ends."""
     try:
-        if content.startswith(_TIFF_MAGIC) and (picture := _with_tifffile(content, hints, stack)):
-            return picture
+        if _is_small_plain_png(content):  # Pillow takes longer to open such a file than to decode it.
+            return _from_samples(imagecodecs.png_decode(content), 1, hints.kind)
+        if content.startswith(_TIFF_MAGIC):
+            return _from_tiff(content, needed, hints, stack)
         return _with_pillow(content, needed, hints.kind, stack)
     except (Refused, Unreadable, MemoryError, ImportError):
         raise
@@ -87,32 +117,50 @@ def from_array(samples: np.ndarray, kind: DataKind) -> Picture:
     return _from_samples(samples, 1, kind)
 
 
+def _is_small_plain_png(content: bytes) -> bool:
+    """Whether a file is a whole, small PNG of 8-bit grey or colour, with nothing but its pixels to read."""
+    if not content.startswith(_PNG_START) or len(content) < _PNG_HEADER.size:
+        return False
+    width, height, bits, colour_type = _PNG_HEADER.unpack_from(content)
+    if bits != 8 or colour_type not in (0, 2) or width * height > _SMALL_PIXELS:
+        return False
+    at = _PNG_HEADER.size
+    while at + _PNG_CHUNK.size <= len(content):
+        length, name = _PNG_CHUNK.unpack_from(content, at)
+        if name not in _PLAIN_CHUNKS:
+            return name == b"IEND"
+        at += length + 12  # A chunk's length, name and checksum take four bytes each.
+    return False
+
+
 def _with_pillow(content: bytes, needed: Callable[[Size], Size], kind: DataKind, stack: ExitStack) -> Picture:
     image: Any = Image.open(io.BytesIO(content), formats=_FORMATS)
     _admit(image.height, image.width, stack)
+    profile = image.info.get("icc_profile")
     if image.format in ("JPEG", "MPO"):  # A camera's extra frames are only previews and gain maps.
+        image.fp = io.BytesIO(without_filler(image, content))
         size, orientation = (image.height, image.width), _orientation(image)
         if kind == "values":
             return _from_samples(_every_channel(image), orientation, kind)
         height, width = turned(needed(turned(size, orientation)), orientation)
-        image.decodermaxblock = len(content)  # Decoding in one call keeps libjpeg on its fast path.
+        image.decodermaxblock = 2 * len(content)  # Decoding in one call keeps libjpeg on its fast path.
         _, box = image.draft(None, (_DRAFT_MARGIN * width, _DRAFT_MARGIN * height))
-        return Picture(_over_white(image), size, orientation, box)
+        return Picture(_as_shown(image, profile), size, orientation, box)
     if image.format != "TIFF" and getattr(image, "is_animated", False):
         raise Refused(
             f"has {image.n_frames} frames, but one a file is read: save each as its own file, or remove it."
         )
+    if image.format == "PNG" and content.endswith(bytes(16)) and b"IEND" not in content:
+        raise Unreadable("truncated")  # Pillow skips the checksum that would show a zeroed tail.
     image.load()  # Loading turns a TIFF upright, and finds EXIF data at the end of a PNG.
     size, orientation = (image.height, image.width), _orientation(image)
     if image.format == "PNG" and _pillow_misreads_png(image, content[_PNG_BIT_DEPTH_AT]):
-        import imagecodecs
-
-        return _from_samples(imagecodecs.png_decode(content), orientation, kind)
+        return _from_samples(imagecodecs.png_decode(content), orientation, kind, profile)
     if image.mode.startswith(("I", "F")):
-        return _from_samples(np.asarray(image), orientation, kind)
+        return _from_samples(np.asarray(image), orientation, kind, profile)
     if kind == "values":
         return _from_samples(_every_channel(image), orientation, kind)
-    return Picture(_over_white(image), size, orientation)
+    return Picture(_as_shown(image, profile), size, orientation)
 
 
 def _pillow_misreads_png(image: Image.Image, bits: int) -> bool:
@@ -121,8 +169,8 @@ def _pillow_misreads_png(image: Image.Image, bits: int) -> bool:
     return has_transparent_grey or (bits == 16 and image.mode != "I;16")
 
 
-def _with_tifffile(content: bytes, hints: Hints, stack: ExitStack) -> Picture | None:
-    """Inspect a TIFF, which Pillow cannot, and decode it. Return None to leave a picture to Pillow."""
+def _from_tiff(content: bytes, needed: Callable[[Size], Size], hints: Hints, stack: ExitStack) -> Picture:
+    """Inspect a TIFF with tifffile. Pillow decodes those whose palette, inks or few bits need converting."""
     import tifffile
     from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
@@ -134,24 +182,29 @@ def _with_tifffile(content: bytes, hints: Hints, stack: ExitStack) -> Picture | 
         colours = 1 if is_grey else 4 if page.photometric == PHOTOMETRIC.SEPARATED else 3
         has_alpha = page.extrasamples in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
         has_more = page.samplesperpixel > colours + has_alpha
-        is_plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
+        is_plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) or (
+            page.photometric == PHOTOMETRIC.MINISWHITE and page.bitspersample >= 8
+        )
         is_signed = page.sampleformat == tifffile.SAMPLEFORMAT.INT
+        is_deep = page.bitspersample > 8
         if hints.kind == "values":
-            if not (is_plain or has_more or is_signed or page.bitspersample > 8):
-                return None
+            needs_tifffile = is_plain or has_more or is_signed or is_deep
         elif has_more:
             raise not_grey_or_colour(page.samplesperpixel)
-        elif page.bitspersample <= 8 or not is_plain:
-            if hints.kind == "auto" and is_signed and page.asarray(maxworkers=1).min() < 0:
-                raise NotPictures("holds negative values.")  # Pillow would wrap negative values around.
-            return None
-        _admit(page.imagelength, page.imagewidth, stack)
-        samples = page.asarray(maxworkers=1)
-        samples = np.moveaxis(samples, 0, -1) if page.axes.startswith("S") else samples
-        if hints.kind == "auto" and has_alpha and tiff.is_shaped and not _looks_like_alpha(samples[..., -1]):
-            raise not_grey_or_colour(page.samplesperpixel)
-        orientation = int(page.tags.valueof("Orientation", 1))
-        return _from_samples(samples, orientation, hints.kind, page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,))
+        else:  # Pillow would wrap negative values around, and cannot read grey with alpha in every layout.
+            is_exotic = page.bitspersample == 8 and page.compression not in _PILLOW_COMPRESSIONS
+            needs_tifffile = is_plain and (is_deep or is_signed or is_exotic or page.samplesperpixel == 2)
+        if needs_tifffile:
+            _admit(page.imagelength * math.ceil(page.samplesperpixel / 4), page.imagewidth, stack)
+            samples = page.asarray(maxworkers=1)
+            samples = np.atleast_3d(np.moveaxis(samples, 0, -1) if page.axes.startswith("S") else samples)
+            orientation = _valid_orientation(page.tags.valueof("Orientation", 1))
+            premultiplied = page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,)
+            samples = as_declared(samples, page, hints.kind)
+            picture = _from_samples(samples, orientation, hints.kind, page.iccprofile, premultiplied)
+        else:
+            picture = _with_pillow(content, needed, hints.kind, stack)
+        return picture._replace(may_be_bands=page.extrasamples == (EXTRASAMPLE.UNASSALPHA,))
 
 
 def _one_image(planes: Stack, kind: DataKind, stack: ExitStack) -> Picture:
@@ -166,33 +219,36 @@ def _one_image(planes: Stack, kind: DataKind, stack: ExitStack) -> Picture:
     return from_array(next(planes.images([0])), kind)
 
 
-def _looks_like_alpha(channel: np.ndarray) -> bool:
-    """Whether a channel is constant or opaque somewhere, since tifffile labels any fourth channel alpha."""
-    return channel.max() in (channel.min(), _opaque(channel.dtype))
-
-
-def _opaque(dtype: np.dtype) -> int:
+def full_scale(dtype: np.dtype) -> int:
     return 1 if dtype.kind == "f" else np.iinfo(dtype).max
 
 
 def _from_samples(
-    samples: np.ndarray, orientation: int, kind: DataKind, premultiplied: bool = False
+    samples: np.ndarray,
+    orientation: int,
+    kind: DataKind,
+    profile: bytes | None = None,
+    premultiplied: bool = False,
 ) -> Picture:
     if samples.dtype.kind not in "buif":
         raise Refused(f"holds values of type {samples.dtype}: save them as integers or floats.")
-    samples = np.atleast_3d(samples)
-    size = samples.shape[0], samples.shape[1]
+    if not samples.size or samples.ndim not in (2, 3):
+        raise Unreadable("damaged")
+    samples = samples[..., None] if samples.ndim == 2 else samples
+    height, width, channels = samples.shape
     if kind == "auto":
         check_on_grid(samples)
-    if kind == "values" or samples.shape[2] in (1, 3):
-        return Picture(samples, size, orientation)
+    if kind == "values" or (channels in (1, 3) and not profile):
+        return Picture(samples, (height, width), orientation)
     if samples.dtype == np.uint8:
-        return Picture(_over_white(Image.fromarray(samples)), size, orientation)
-    colour, alpha = samples[..., :-1], samples[..., -1:]
-    opacity = alpha.astype(np.float32) / _opaque(alpha.dtype)
-    if not premultiplied:
-        colour = (colour * opacity).astype(colour.dtype)
-    return Picture(colour, size, orientation, opacity=opacity)
+        mode = ("L", "La", "RGB", "RGBa") if premultiplied else ("L", "LA", "RGB", "RGBA")
+        image = Image.frombytes(mode[channels - 1], (width, height), samples.tobytes())
+        image = image.convert(image.mode.upper()) if premultiplied else image
+        return Picture(_as_shown(image, profile), (height, width), orientation)
+    if profile:
+        colours = 1 if channels < 3 else 3
+        samples = np.dstack([deep_in_srgb(samples[..., :colours], profile), samples[..., colours:]])
+    return Picture(samples, (height, width), orientation, premultiplied=premultiplied)
 
 
 def _every_channel(image: Image.Image) -> np.ndarray:
@@ -201,18 +257,27 @@ def _every_channel(image: Image.Image) -> np.ndarray:
     return np.asarray(image)
 
 
-def _over_white(image: Image.Image) -> Image.Image:
+def _as_shown(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """Return an image as L, RGB or RGBA, in sRGB."""
     image.load()
     if image.has_transparency_data:
-        image = image.convert("RGBA")
-        white = Image.new("RGB", image.size, "white")
-        white.paste(image, mask=image)
-        return white
-    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+        shown = image.convert("RGBA")
+        if profile:
+            colours = in_srgb(shown.convert("L" if image.mode in ("L", "LA") else "RGB"), profile)
+            shown = Image.merge("RGBA", (*colours.convert("RGB").split(), shown.getchannel("A")))
+        return shown
+    image = in_srgb(image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB"), profile)
+    return image.convert("RGB") if image.mode == "CMYK" else image
 
 
 def _orientation(image: Image.Image) -> int:
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    try:
+        return _valid_orientation(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Damaged EXIF data raises errors of every type, and viewers show the picture anyway.
+        return 1
+
+
+def _valid_orientation(orientation: Any) -> int:
     return int(orientation) if orientation in range(1, 9) else 1
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -23,7 +24,8 @@ from freqdiff.data.readers.base import (
     row_names,
 )
 
-_ROWS_AT_ONCE = 32
+_BYTES_AT_ONCE = 2**20
+_MOST_ROWS = 256
 
 
 def parquet_readers(entry: Entry, hints: Hints) -> list[Reader]:
@@ -47,11 +49,12 @@ def parquet_readers(entry: Entry, hints: Hints) -> list[Reader]:
             for number, group in enumerate(groups):
                 span = range(start, start := start + group.num_rows)
                 if not wanted.isdisjoint(span):
-                    batches = table.iter_batches(_ROWS_AT_ONCE, [number], [column], use_threads=False)
-                    cells = (cell for batch in batches for cell in batch.column(0))
-                    yield from (
-                        _encoded(cell) for row, cell in zip(span, cells, strict=True) if row in wanted
-                    )
+                    at_once = min(_BYTES_AT_ONCE * len(span) // max(group.total_byte_size, 1) + 1, _MOST_ROWS)
+                    batches = table.iter_batches(at_once, [number], [column], use_threads=False)
+                    cells = chain.from_iterable(_encoded(batch.column(0)) for batch in batches)
+                    for row, cell in zip(span, cells, strict=True):
+                        if row in wanted:
+                            yield cell or Unreadable("the row holds no image")
 
     return [Reader(row_names(entry.name, count), read, lambda sidecars: _label_columns(entry, schema))]
 
@@ -91,6 +94,7 @@ def _image_columns(schema: pa.Schema) -> list[str]:
     return [field.name for field in list(filter(is_image, schema)) or filter(is_binary, schema)]
 
 
-def _encoded(cell: pa.Scalar) -> Stored:
-    value = cell.as_py()
-    return (value["bytes"] if isinstance(value, dict) else value) or Unreadable("the row holds no image")
+def _encoded(cells: pa.Array) -> list[bytes | None]:
+    if pa.types.is_struct(cells.type):
+        cells = cells.flatten()[cells.type.get_field_index("bytes")]
+    return cells.to_pylist()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from freqdiff.data.readers.base import (
     check_unpacked,
     row_names,
 )
+from freqdiff.data.settings import DataKind
 from freqdiff.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # This maps tifffile's axis letters to H, W and C. Every other axis, such as time or depth, counts images.
 _AXES = {"Y": "H", "X": "W", "C": "C", "S": "C", "E": "C"}
 _UNNAMED = "QI"
+_WHITE_IS_ZERO = 0
 
 
 class _Damaged(InputError):
@@ -37,13 +39,14 @@ class Stack:
     """The planes of an open TIFF file, read an image at a time."""
 
     def __init__(self, tiff: "TiffFile", hints: Hints) -> None:
-        self._tiff = tiff
+        planes = count_planes(tiff)  # This comes first, because it refuses pages that loop.
+        self._tiff, self._kind = tiff, hints.kind
         self._series: list[Any] = [series for series in tiff.series if not series.keyframe.is_reduced]
         self._decoded: tuple[Any, np.ndarray] = (None, np.empty(0))
         first = self._series[0]
         if any((series.shape, series.dtype) != (first.shape, first.dtype) for series in self._series):
             raise Refused("has planes of several sizes or types: save those you want in a file of their own.")
-        promised = count_planes(tiff) * first.keyframe.imagelength * first.keyframe.imagewidth
+        promised = planes * first.keyframe.imagelength * first.keyframe.imagewidth
         if len(self._series) * first.size < promised or _ends_early(tiff):
             raise Unreadable("truncated")
         shape, axes = first.shape, first.axes
@@ -65,7 +68,7 @@ class Stack:
         by_image = np.moveaxis(numbers, counting, range(len(counting))).reshape(runs.images, -1)
         for row in rows:
             parts = [part for run in by_image[row].tolist() for part in self._read(run * length, length)]
-            yield self.layout.image(np.concatenate(parts))
+            yield as_declared(self.layout.image(np.concatenate(parts)), self._series[0].keyframe, self._kind)
 
     def _read(self, start: int, length: int) -> Iterator[np.ndarray]:
         """Yield, in parts, `length` values from position `start`, which is counted through the whole file."""
@@ -80,6 +83,8 @@ class Stack:
                 self._tiff.filehandle.seek(series.dataoffset + at * self.dtype.itemsize)
                 stored_as = self.dtype.newbyteorder(self._tiff.byteorder)
                 part = self._tiff.filehandle.read_array(stored_as, min(end - start, series.size - at))
+            if not part.size:
+                raise Unreadable("truncated")
             yield part
             start += part.size
 
@@ -91,13 +96,40 @@ class Stack:
         return self._decoded[1]
 
 
+def as_declared(samples: np.ndarray, page: Any, kind: DataKind) -> np.ndarray:
+    """Apply what a page's tags say of its (H, W, C) samples: which value is no data, and that 0 is white."""
+    # In 8 bits the no-data value is black or white, which flattens nothing and which real pixels have too.
+    if page.bitspersample > 8 and (declared := page.tags.valueof("GDAL_NODATA")):
+        with suppress(ValueError), np.errstate(over="ignore"):
+            if (samples == float(declared)).any():
+                raise Refused(
+                    f"holds its declared no-data value, {float(declared):g}: "
+                    "replace those pixels, or remove the image."
+                )
+    if page.photometric != _WHITE_IS_ZERO:
+        return samples
+    if samples.dtype.kind == "u":
+        white = 2**page.bitspersample - 1
+    elif samples.dtype.kind == "f" and kind != "values":
+        white = 1
+    else:
+        return samples  # Other types have no largest value that could be black.
+    colours = samples.shape[2] - len(page.extrasamples)
+    return np.dstack([white - samples[..., :colours], samples[..., colours:]])
+
+
 def count_planes(tiff: "TiffFile") -> int:
+    offsets, pages = set(), 0
+    for each in tiff.pages:
+        if each.offset in offsets:  # tifffile would follow these pages for ever.
+            raise Unreadable("its pages form a loop")
+        offsets.add(each.offset)
+        pages += not getattr(each, "is_reduced", False)
     page = tiff.pages.first
     # tifffile marks a file that lists only its first page this way.
     if '"truncated": true' in page.description:
         return tiff.series[0].size // page.size
-    planes = page.imagedepth * sum(not getattr(each, "is_reduced", False) for each in tiff.pages)
-    return max(planes, (tiff.imagej_metadata or {}).get("images", 1))
+    return max(page.imagedepth * pages, (tiff.imagej_metadata or {}).get("images", 1))
 
 
 def is_stack(tiff: "TiffFile", hints: Hints) -> bool:
