@@ -1,152 +1,246 @@
-"""Preparation against torchvision's ImageFolder, and its memory and second start on large folders.
+"""Preparation against torchvision's ImageFolder, and its time and memory at ten times the size.
 
-python benchmarks/prepare.py speed --folder DIR
-python benchmarks/prepare.py scale --folder DIR --images 80000
+python benchmarks/prepare.py --folder DIR
+python benchmarks/prepare.py --folder DIR --against OTHER_CHECKOUT
+
+Every run is a new process. Its imports are not timed, but listing the files is.
 """
 
 import argparse
+import io
+import json
 import os
+import resource
 import shutil
-import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import psutil
 from PIL import Image
 
-from freqdiff.data.dataset import Dataset, load_images, prepare
-from freqdiff.data.settings import DataSettings
-from freqdiff.data.sources.resolve import find_source
-
-SIDE = 64
+CHECKOUT = Path(__file__).resolve().parents[1]
 PHOTO_SIZE = (1732, 1155)  # 2.0 megapixels, and not a multiple of JPEG's 8 px blocks
 DISTINCT_PHOTOS = 300
-
-PREPARE = f"""
-import sys
-from freqdiff.data.dataset import prepare
-from freqdiff.data.settings import DataSettings
-from freqdiff.data.sources.resolve import find_source
-prepare(find_source(sys.argv[1], DataSettings(size={SIDE})))
-"""
+SMALL_SIDE = 32
+ROWS_IN_A_GROUP = 100  # as in the hub's image data sets
 
 
-def make_photos(folder: Path, photograph: Path | None, quality: int) -> list[Path]:
-    """Distinct JPEGs with a photograph's detail: mosaics of real ones, at their native resolution."""
-    paths = [folder / f"{number:03}.jpg" for number in range(DISTINCT_PHOTOS)]
-    if paths[-1].exists():
-        return paths
+class Workload(NamedTuple):
+    images: int
+    side: int
+    quality: int | None = None
+    """The JPEG quality of large photographs. None stands for small PNGs."""
+
+
+WORKLOADS = {
+    "png": Workload(20_000, SMALL_SIDE),
+    "parquet": Workload(20_000, SMALL_SIDE),
+    "jpeg-75": Workload(1000, 64, 75),
+    "jpeg-90": Workload(1000, 64, 90),
+}
+
+
+@contextmanager
+def made_whole(path: Path):
+    """Yield a scratch path that becomes `path` at the end, so that an interrupted run leaves no input."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        yield Path(scratch, path.name)
+        Path(scratch, path.name).rename(path)
+
+
+def photographs() -> list[np.ndarray]:
     from sklearn.datasets import load_sample_images
 
-    folder.mkdir(parents=True, exist_ok=True)
-    originals = (
-        [np.asarray(Image.open(photograph).convert("RGB"))] if photograph else load_sample_images().images
-    )
-    width, height = PHOTO_SIZE
-    random = np.random.default_rng(0)
-    for number, path in enumerate(paths):
+    return load_sample_images().images
+
+
+def large_jpegs(quality: int):
+    """Yield distinct JPEGs with a photograph's detail: mosaics of real ones, at their native resolution."""
+    originals, (width, height), random = photographs(), PHOTO_SIZE, np.random.default_rng(0)
+    for number in range(DISTINCT_PHOTOS):
         original = originals[number % len(originals)]
         top, left = random.integers(original.shape[:2])
         mirrored = np.pad(original, ((0, top + height), (0, left + width), (0, 0)), mode="symmetric")
-        Image.fromarray(mirrored[top : top + height, left : left + width]).save(path, quality=quality)
-    return paths
+        yield encoded(mirrored[top : top + height, left : left + width], "JPEG", quality=quality)
 
 
-def link_tree(folder: Path, photos: list[Path], count: int) -> Path:
-    """`count` files in class folders. Hard links, so that 80,000 fit on a disk; each is decoded anew."""
-    for number in range(count):
-        path = folder / f"{number // 1000:03}" / f"{number:06}.jpg"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.hardlink_to(photos[number % len(photos)])
-    return folder
+def small_pngs(count: int):
+    """Yield distinct crops of photographs at half their size, which compress about as well as CIFAR-10."""
+    halves = [np.asarray(Image.fromarray(original).reduce(2)) for original in photographs()]
+    views = [half[::rows, ::columns] for half in halves for rows in (1, -1) for columns in (1, -1)]
+    places = (len(views), *(side - SMALL_SIDE for side in views[0].shape[:2]))
+    for place in np.random.default_rng(0).permutation(np.prod(places))[:count]:
+        view, top, left = np.unravel_index(place, places)
+        yield encoded(views[view][top : top + SMALL_SIDE, left : left + SMALL_SIDE], "PNG")
 
 
-def with_image_folder(tree: Path, workers: int) -> np.ndarray:
+def encoded(pixels: np.ndarray, kind: str, **options) -> bytes:
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def image_folder(folder: Path, workload: Workload, count: int) -> Path:
+    """Return `count` files in class folders. Photographs repeat as hard links, and each is decoded anew."""
+    suffix = "jpg" if workload.quality else "png"
+    if not (tree := folder / f"{suffix}{workload.quality or ''}-{count}").exists():
+        contents = large_jpegs(workload.quality) if workload.quality else small_pngs(count)
+        with made_whole(tree) as scratch:
+            paths = [scratch / f"{number // 1000:03}/{number:06}.{suffix}" for number in range(count)]
+            for number, path in enumerate(paths):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if content := next(contents, None):
+                    path.write_bytes(content)
+                else:
+                    path.hardlink_to(paths[number % DISTINCT_PHOTOS])
+    return tree
+
+
+def parquet_of(tree: Path) -> Path:
+    if not (path := tree.with_suffix(".parquet")).exists():
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        cells = [{"bytes": file.read_bytes(), "path": file.name} for file in sorted(tree.glob("*/*"))]
+        with made_whole(path) as scratch:
+            pq.write_table(pa.table({"image": cells}), scratch, row_group_size=ROWS_IN_A_GROUP)
+    return path
+
+
+def rival(tree: str, side: int):
+    """Return a function that runs ImageFolder with a worker on each core, and no step that it can skip."""
     import torch
     from torchvision import datasets, transforms
 
-    steps = transforms.Compose(
-        [transforms.Resize(SIDE), transforms.CenterCrop(SIDE), transforms.PILToTensor()]
-    )
-    loader = torch.utils.data.DataLoader(
-        datasets.ImageFolder(tree, steps), batch_size=25, num_workers=workers
-    )
-    return torch.cat([images for images, _ in loader]).numpy()
+    resizing = [] if side == SMALL_SIDE else [transforms.Resize(side), transforms.CenterCrop(side)]
+    steps = transforms.Compose([*resizing, transforms.PILToTensor()])
+
+    def run() -> np.ndarray:
+        loader = torch.utils.data.DataLoader(
+            datasets.ImageFolder(tree, steps), batch_size=25 if resizing else 250, num_workers=os.cpu_count()
+        )
+        return torch.cat([images for images, _ in loader]).numpy()
+
+    return run
 
 
-def with_freqdiff(tree: Path, cache: Path) -> Dataset:
-    shutil.rmtree(cache, ignore_errors=True)
-    return prepare(find_source(str(tree), DataSettings(size=SIDE)))
+def ours(path: str, side: int):
+    from freqdiff.data.dataset import prepare
+    from freqdiff.data.settings import DataSettings
+    from freqdiff.data.sources.resolve import find_source
+    from freqdiff.system import usable_cores
+
+    usable_cores()  # This imports joblib.
+    if path.endswith(".parquet"):
+        import pyarrow.parquet  # noqa: F401
+    return lambda: prepare(find_source(path, DataSettings(size=side)))
 
 
-def speed(tree: Path, cache: Path, count: int, repeats: int) -> None:
-    import torchvision  # noqa: F401 (its import is not charged to it)
+def timed(run):
+    """Return a function's result, and its seconds by the clock and of CPU, child processes included."""
+    start, cpu = time.perf_counter(), sum(os.times()[:4])
+    result = run()
+    return result, {"seconds": time.perf_counter() - start, "cpu": sum(os.times()[:4]) - cpu}
 
-    seconds = defaultdict(list)
+
+def measure(who: str, path: str, side: int) -> dict:
+    if who == "ImageFolder":
+        return timed(rival(path, side))[1]
+    if who == "agreement":
+        from freqdiff.data.dataset import load_images
+
+        errors = np.square(load_images(path, side) - rival(path, side)().astype(np.float32)).mean((1, 2, 3))
+        return {"mean": float(errors.mean()), "worst": float(errors.max())}
+    dataset, first = timed(run := ours(path, side))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    output = dataset.train.nbytes + dataset.validation.nbytes + dataset.test.nbytes
+    again = timed(run)[1]["seconds"]
+    return first | {"peak": peak, "output": output, "again": again, "fingerprint": dataset.fingerprint[:12]}
+
+
+def in_a_new_process(who: str, checkout: Path, path: Path, side: int) -> dict:
+    cache = tempfile.mkdtemp(dir=path.parent)
+    # A process inherits the peak memory of the one that started it, so a small shell starts this one.
+    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, __file__, "--measure", who, path, str(side)]
+    try:
+        environment = os.environ | {"FREQDIFF_CACHE": cache, "PYTHONPATH": str(checkout)}
+        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    finally:
+        shutil.rmtree(cache)
+
+
+def inputs(folder: Path, name: str, count: int) -> tuple[Path, Path]:
+    """Return what ImageFolder reads and what freqdiff reads, which are the same images."""
+    tree = image_folder(folder, WORKLOADS[name], count)
+    return tree, parquet_of(tree) if name == "parquet" else tree
+
+
+def speed(folder: Path, name: str, checkouts: dict[str, Path], repeats: int) -> None:
+    count, side, _ = WORKLOADS[name]
+    tree, path = inputs(folder, name, count)
+    runs = defaultdict(list)
     for _ in range(repeats):
-        start = time.perf_counter()
-        expected = with_image_folder(tree, workers=os.cpu_count() or 1)
-        seconds["ImageFolder"].append(time.perf_counter() - start)
-        start = time.perf_counter()
-        with_freqdiff(tree, cache)
-        seconds["freqdiff"].append(time.perf_counter() - start)
+        runs["ImageFolder"].append(in_a_new_process("ImageFolder", CHECKOUT, tree, side))
+        for who, checkout in checkouts.items():
+            runs[who].append(in_a_new_process(who, checkout, path, side))
     # The best run of each: ImageFolder's time varies by half, and its slow runs would flatter us.
-    for name, runs in seconds.items():
-        print(f"{name}: {count / min(runs):.0f} images/s (runs: {', '.join(f'{run:.2f}' for run in runs)} s)")
-    print(f"speed-up: {min(seconds['ImageFolder']) / min(seconds['freqdiff']):.2f}x")
-    squared_error = ((load_images(tree, SIDE) - expected.astype(np.float32)) ** 2).mean(axis=(1, 2, 3))
-    overall, worst = 10 * np.log10(255**2 / np.array([squared_error.mean(), squared_error.max()]))
-    print(f"PSNR against ImageFolder: {overall:.1f} dB overall, {worst:.1f} dB for the worst image")
+    best = {who: {key: min(run[key] for run in runs[who]) for key in ("seconds", "cpu")} for who in runs}
+    print(f"{name}, {count:,} images")
+    for who, own in best.items():
+        clock, cpu = (best["ImageFolder"][key] / own[key] for key in own)
+        print(
+            f"  {who:<12}{count / own['seconds']:7,.0f} images/s ({clock:.2f}x)"
+            f"{1e6 * own['cpu'] / count:8,.0f} µs of CPU each ({cpu:.2f}x)",
+            runs[who][0].get("fingerprint", ""),
+        )
+    if name != "parquet":
+        errors = in_a_new_process("agreement", CHECKOUT, tree, side).values()
+        mean, worst = (f"{10 * np.log10(255**2 / error):.1f} dB" if error else "exact" for error in errors)
+        print(f"  PSNR against ImageFolder: {mean}, and {worst} for the worst image")
 
 
-def in_a_new_process(tree: Path) -> tuple[float, int]:
-    """Seconds from launch to exit, and the peak resident bytes of the process and all its descendants."""
-    start, peak = time.perf_counter(), 0
-    process = psutil.Popen([sys.executable, "-c", PREPARE, str(tree)])
-    while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_info().rss for member in family))
-        time.sleep(0.05)
-    if process.returncode:
-        sys.exit(process.returncode)
-    return time.perf_counter() - start, peak
-
-
-def scale(tree: Path, cache: Path, count: int, repeats: int) -> None:
-    seconds, peak = in_a_new_process(tree)
-    (output,) = cache.rglob("*.npy")
-    print(f"first start: {seconds:.1f} s ({count / seconds:.0f} images/s)")
-    print(f"peak memory: {peak / 1e6:.0f} MB; output array: {output.stat().st_size / 1e6:.0f} MB")
-    print("second start:", ", ".join(f"{in_a_new_process(tree)[0]:.2f}" for _ in range(repeats)), "s")
+def scale(folder: Path, name: str, checkouts: dict[str, Path]) -> None:
+    usual, side, _ = WORKLOADS[name]
+    for count in (usual, 10 * usual):
+        path = inputs(folder, name, count)[1]
+        for who, checkout in checkouts.items():
+            run = in_a_new_process(who, checkout, path, side)
+            print(
+                f"{name}, {count:,} images, {who}: {run['seconds']:.1f} s ({run['cpu']:.1f} s of CPU), "
+                f"peak {run['peak'] / 1e6:.0f} MB for an array of {run['output'] / 1e6:.0f} MB, "
+                f"{run['again']:.2f} s from the cache"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("measure", choices=["speed", "scale"])
-    parser.add_argument("--folder", type=Path, required=True, help="keeps the JPEGs between runs")
-    parser.add_argument(
-        "--photograph", type=Path, help="make the JPEGs from this, not scikit-learn's samples"
-    )
-    parser.add_argument("--quality", type=int, default=90, help="of the JPEGs")
-    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--folder", type=Path, help="keeps 2 GB of inputs between runs")
+    parser.add_argument("--against", type=Path, help="also measure the freqdiff of this checkout")
+    parser.add_argument("--only", choices=["speed", "scale"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    name = f"{options.photograph.stem if options.photograph else 'samples'}-{options.quality}"
-    photos = make_photos(options.folder / name, options.photograph, options.quality)
-    mean_bytes = statistics.mean(photo.stat().st_size for photo in photos)
-    print(f"{options.images:,} files of {mean_bytes / 1e3:.0f} kB on average")
-    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-        tree, cache = link_tree(Path(scratch, "tree"), photos, options.images), Path(scratch, "cache")
-        os.environ["FREQDIFF_CACHE"] = str(cache)
-        {"speed": speed, "scale": scale}[options.measure](tree, cache, options.images, options.repeats)
+    if options.measure:
+        who, path, side = options.measure
+        print(json.dumps(measure(who, path, int(side))))
+        return
+    if not options.folder:
+        parser.error("give --folder")
+    checkouts = {"freqdiff": CHECKOUT} | ({"other": options.against.resolve()} if options.against else {})
+    for name in options.workloads:
+        if options.only != "scale":
+            speed(options.folder, name, checkouts, options.repeats)
+        if options.only != "speed":
+            scale(options.folder, name, checkouts)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import hashlib
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -68,7 +68,7 @@ def store_pixels(
 ) -> None:
     if _mapped(folder, fingerprint) is not None:
         return  # Replacing the file would put a second copy in memory beside the one that running trials map.
-    with atomically(folder / f"{fingerprint}.npy") as scratch, scratch.open("wb", buffering=2**20) as file:
+    with atomically(folder / f"{fingerprint}.npy") as scratch, scratch.open("wb") as file:
         header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         file.writelines(image.data for image in images)
@@ -247,11 +247,12 @@ def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path,
             shape = (len(order), staged.channels, *staged.size)
             digests = b"".join(rows[number].digest for number in order)
             identity, units = f"{shape}{counts}", None
-            images: Iterator[np.ndarray] = map(staged.pixels, order)
             if isinstance(staged, StagedValues):
                 units = Units.measure(lambda: map(staged.pixels, members[TRAIN]), staged.stored_as.name)
                 identity += f"{units.mean}{units.scale}"
                 images = _normalised(staged, order, units, contents.names)
+            else:
+                images = staged.in_blocks(order)
             fingerprint = hashlib.sha256(identity.encode() + digests).hexdigest()
             store_pixels(folder, fingerprint, shape, images, np.float32 if units else np.uint8)
     notes = [
@@ -285,24 +286,23 @@ def _normalised(
 
 
 def _rows(source: Source, staged: Staged, contents: Contents, given: Sequence[str]) -> list[Row]:
-    positions, digests = staged.positions, []
-    all_black = isinstance(staged, StagedPictures)
-    by_image: dict[int, bytes] = defaultdict(bytes)
-    for number, position in enumerate(positions):
-        pixels = staged.pixels(number)
-        digests.append(hashlib.sha256(pixels.data).digest())
-        by_image[position] += digests[-1]
-        all_black = all_black and pixels.max() <= 1
-    if all_black:
+    positions, digests = staged.positions, staged.digests()
+    if isinstance(staged, StagedPictures) and all(
+        staged.pixels(row).max() <= 1 for row in range(len(digests))
+    ):
         raise InputError(
             f"every image of {source.name} is black: if its values are 0 and 1, multiply them by 255, "
             "or set data.kind=values."
         )
-    by_folder = source.settings.group_by == "folder"
-    return [
-        Row(digest, given[at], posixpath.dirname(contents.names[at]) if by_folder else by_image[at])
-        for at, digest in zip(positions, digests, strict=True)
-    ]
+    groups: Sequence[Hashable] = digests
+    if source.settings.group_by == "folder":
+        groups = [posixpath.dirname(contents.names[position]) for position in positions]
+    elif source.settings.crop:
+        by_image: dict[int, bytes] = defaultdict(bytes)
+        for position, patch in zip(positions, digests, strict=True):
+            by_image[position] += patch
+        groups = [by_image[position] for position in positions]
+    return list(map(Row, digests, [given[position] for position in positions], groups))
 
 
 def _check_enough(

@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from freqdiff.data.preprocess.resize import Shaped
 from freqdiff.data.readers.base import NotPictures
 from freqdiff.data.readers.images import FLOAT_ROUNDING
 
@@ -41,12 +40,13 @@ def find_levels(where: str, depth: Depth, low: float, high: float) -> Levels:
     )
 
 
-def is_grey(shaped: Shaped) -> bool:
-    if shaped.patches.shape[3] < 3:
+def is_grey(images: np.ndarray) -> bool:
+    """Whether (N, C, H, W) pictures have no colour."""
+    if images.shape[1] < 3:
         return True
     # Lossy formats can leave the channels of a grey image one level apart.
-    slack = 1 if shaped.dtype == np.uint8 else 0
-    red, green, blue = shaped.patches.transpose(3, 0, 1, 2)[:3].astype(np.float32)
+    slack = 1 if images.dtype == np.uint8 else 0
+    red, green, blue = images.swapaxes(0, 1)[:3].astype(np.float32)
     return bool(np.abs(red - green).max() <= slack and np.abs(blue - green).max() <= slack)
 
 

@@ -1,6 +1,5 @@
 """Turning a stored image upright, and resizing it or cutting patches from it."""
 
-import os
 import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from PIL import Image
 
 from freqdiff.data.preprocess.transparency import WHITE, Alpha, flattened, judge_alpha
 from freqdiff.data.readers.axes import Hints
-from freqdiff.data.readers.base import File, Stored, Unreadable
+from freqdiff.data.readers.base import Unreadable
 from freqdiff.data.readers.images import Picture, decode, from_array, turned
 from freqdiff.data.settings import Size
 from freqdiff.data.splits import spread
@@ -51,6 +50,10 @@ class Shaping:
             return DEFAULT_SIDE, DEFAULT_SIDE
         return min(native[0], DEFAULT_SIDE), min(native[1], DEFAULT_SIDE)
 
+    def leaves_alone(self, native: Size) -> bool:
+        is_padded = self.pad_digits and native == DIGIT_SIZE
+        return self.size_for(native) == native and not self.patches and not is_padded
+
     def scaled(self, native: Size) -> Size:
         """Return the smallest size of this aspect ratio that covers the target, rounded as in torchvision."""
         if self.patches:
@@ -77,9 +80,12 @@ class Shaped(NamedTuple):
     alpha: Alpha | None = None
 
 
-def shape(stored: Stored, shaping: Shaping, hints: Hints, position: int) -> Shaped:
+def shape(stored: bytes | np.ndarray, shaping: Shaping, hints: Hints, position: int) -> Shaped:
     with ExitStack() as stack:
-        picture = _picture(stored, shaping, hints, stack)
+        if isinstance(stored, np.ndarray):
+            picture = from_array(stored, hints.kind)
+        else:
+            picture = decode(stored, shaping.scaled, hints, stack)
         as_values, alpha = hints.kind == "values", None
         if not as_values:
             alpha = judge_alpha(picture)
@@ -99,29 +105,6 @@ def shape(stored: Stored, shaping: Shaping, hints: Hints, position: int) -> Shap
         if as_values:
             return _measured_values(patches, picture, native, position)
         return _measured(patches, picture, native, position, alpha)
-
-
-def _picture(stored: Stored, shaping: Shaping, hints: Hints, stack: ExitStack) -> Picture:
-    if isinstance(stored, Unreadable):
-        raise stored
-    if isinstance(stored, np.ndarray):
-        return from_array(stored, hints.kind)
-    return decode(_content(stored) if isinstance(stored, File) else stored, shaping.scaled, hints, stack)
-
-
-def _content(file: File) -> bytes:
-    """Read a file in three system calls. `open` makes seven, which take as long as decoding a small PNG."""
-    try:
-        descriptor = os.open(file.path, os.O_RDONLY)
-        try:
-            content = os.read(descriptor, file.size)
-            while len(content) < file.size and (more := os.read(descriptor, file.size - len(content))):
-                content += more
-            return content
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise Unreadable(str(error.strerror).lower()) from None
 
 
 def _padded(picture: Picture) -> Picture:

@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +28,7 @@ from freqdiff.data.preprocess.transparency import (
     check_is_opacity,
     choose_background,
 )
-from freqdiff.data.preprocess.workers import in_parallel
+from freqdiff.data.preprocess.workers import Block, digest_of, in_parallel
 from freqdiff.data.readers.base import NotPictures, Refused, Unreadable, check_unpacked, pillow_limit_lifted
 from freqdiff.data.readers.contents import Contents
 from freqdiff.data.readers.images import text_limit_lifted
@@ -48,6 +48,8 @@ class _Row(NamedTuple):
     """(C, H, W)"""
 
     depth: Depth
+    digest: bytes | None = None
+    """The hash of the stored pixels, if a worker took it."""
 
 
 class _Scratch:
@@ -84,11 +86,25 @@ class _Scratch:
         patches = shaped.patches.transpose(0, 3, 1, 2)
         shape = self._shapes.setdefault(patches.shape, patches.shape[1:])  # Rows share one tuple.
         self.sizes[shape[1], shape[2]] += 1
-        start, self._end = self._end, self._end + self._file.write(patches.tobytes())
-        for offset in range(start, self._end, patches.nbytes // len(patches)):
+        for offset in self._append(patches):
             self._rows.append(_Row(position, offset, shape, depth))
         if shaped.sample is not None:
             self._sample.add(shaped.sample)
+
+    def _append(self, images: np.ndarray) -> range:
+        """Write (N, C, H, W) images, and return the offset of each."""
+        start, self._end = self._end, self._end + self._file.write(np.ascontiguousarray(images).data)
+        return range(start, self._end, images.nbytes // len(images))
+
+    def digests(self) -> list[bytes]:
+        """Return the hash of each row's final pixels."""
+        return [
+            row.digest if row.digest and row.shape[0] == self.channels else digest_of(self.pixels(number))
+            for number, row in enumerate(self._rows)
+        ]
+
+    def pixels(self, number: int) -> np.ndarray:
+        raise NotImplementedError
 
     def _close(self) -> None:
         self._file.flush()
@@ -112,7 +128,7 @@ class StagedPictures(_Scratch):
         self._alphas: dict[str, Alpha] = {}
 
     def add(self, position: int, name: str, shaped: Shaped) -> None:
-        if self.channels == 1 and not is_grey(shaped):
+        if self.channels == 1 and not is_grey(shaped.patches.transpose(0, 3, 1, 2)):
             self.channels = 3
         if (depth := depth_of(shaped.dtype)) != "8-bit":
             low, high = float(shaped.low), float(shaped.high)
@@ -123,6 +139,18 @@ class StagedPictures(_Scratch):
         if shaped.alpha:
             self._alphas[name] = shaped.alpha
         self._write(position, shaped, depth)
+
+    def add_block(self, block: Block) -> None:
+        if self.channels == 1 and not is_grey(block.pixels):
+            self.channels = 3
+        shape = block.pixels.shape[1:]
+        self.sizes[shape[1], shape[2]] += len(block.pixels)
+        self._rows += [
+            _Row(position, offset, shape, "8-bit", digest)
+            for position, offset, digest in zip(
+                block.positions, self._append(block.pixels), block.digests, strict=True
+            )
+        ]
 
     def best_background(self, where: str) -> int:
         if self._kind == "auto":
@@ -143,6 +171,19 @@ class StagedPictures(_Scratch):
             if self._kind == "auto" and white > 255:
                 note += " That leaves 8 bits; data.kind=values keeps all 16."
             self.notes.append(note)
+
+    def in_blocks(self, order: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yield the rows in `order` as uint8 (N, C, H, W), a few at a time."""
+        shape, descriptor = (self.channels, *self.size), self._file.fileno()
+        step = max(1, _BUFFER_BYTES // (size := math.prod(shape)))
+        for start in range(0, len(order), step):
+            parts = [
+                os.pread(descriptor, size, row.offset)
+                if (row := self._rows[number]).depth == "8-bit" and row.shape == shape
+                else self.pixels(number).data
+                for number in order[start : start + step]
+            ]
+            yield np.frombuffer(b"".join(parts), np.uint8).reshape(-1, *shape)
 
     def pixels(self, number: int) -> np.ndarray:
         """Return one row as uint8 (C, H, W)."""
@@ -257,22 +298,28 @@ def _in_one_size(
     skippable = min(max(_SKIPPABLE_COUNT, _SKIPPABLE_SHARE * images), images // 2)
 
     def fill(positions: np.ndarray, shaping: Shaping) -> None:
-        batches, names = in_parallel(contents.read(positions), shaping, contents.hints), contents.names
+        batches = in_parallel(contents.read(positions), shaping, contents.hints)
         with closing(batches), progress_bar(f"Preparing {where}", len(positions)) as advance:
             for batch in batches:
-                for position, outcome in batch:
-                    if isinstance(outcome, Shaped):
-                        staged.add(position, names[position], outcome)
-                    elif isinstance(outcome, Refused):
-                        raise outcome.about(names[position])
-                    else:
-                        skip(position, outcome)
-                advance(len(batch))
+                if isinstance(batch, Block):
+                    assert isinstance(staged, StagedPictures)
+                    staged.add_block(batch)
+                    advance(len(batch.positions))
+                else:
+                    for position, outcome in batch:
+                        take(position, outcome)
+                    advance(len(batch))
                 if have_no_usual_size(staged.sizes, images):
                     return
 
-    def skip(position: int, cause: Unreadable) -> None:
-        skipped[position] = f"{contents.names[position]} ({cause})"
+    def take(position: int, outcome: Shaped | Unreadable | Refused) -> None:
+        name = contents.names[position]
+        if isinstance(outcome, Shaped):
+            staged.add(position, name, outcome)
+            return
+        if isinstance(outcome, Refused):
+            raise outcome.about(name)
+        skipped[position] = f"{name} ({outcome})"
         if len(skipped) > skippable:
             raise InputError(
                 f"too many unreadable images in {where}, at least {len(skipped):,} of "

@@ -3,7 +3,6 @@
 import io
 import logging
 import math
-import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,13 +25,7 @@ _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # These are none, the fax codes, LZW, JPEG, Deflate and PackBits. Pillow lacks most others, such as WebP.
 _PILLOW_COMPRESSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 32773, 32946)
 
-_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
-_PNG_HEADER = struct.Struct(">16xIIBB7x")
-_PNG_CHUNK = struct.Struct(">I4s")
 _PNG_BIT_DEPTH_AT = 24
-# These chunks hold no orientation, profile, transparency or further frames.
-_PLAIN_CHUNKS = {b"IDAT", b"pHYs", b"gAMA", b"cHRM", b"sRGB", b"bKGD", b"tIME"}
-_SMALL_PIXELS = 128 * 128
 _MOST_TEXT_BYTES = 256 * 10**6
 
 # libjpeg can decode at 1/2, 1/4 or 1/8 scale. Decoding at this multiple of the target size or more lets the
@@ -92,8 +85,6 @@ def turned(size: Size, orientation: int) -> Size:
 def decode(content: bytes, needed: Callable[[Size], Size], hints: Hints, stack: ExitStack) -> Picture:
     """Decode at `needed(upright size)` or larger. A huge image blocks other huge ones until `stack` ends."""
     try:
-        if _is_small_plain_png(content):  # Pillow takes longer to open such a file than to decode it.
-            return _from_samples(imagecodecs.png_decode(content), 1, hints.kind)
         if content.startswith(_TIFF_MAGIC):
             return _from_tiff(content, needed, hints, stack)
         return _with_pillow(content, needed, hints.kind, stack)
@@ -115,22 +106,6 @@ def from_array(samples: np.ndarray, kind: DataKind) -> Picture:
             raise not_grey_or_colour(samples.shape[2])
         samples = samples * np.uint8(255) if samples.dtype == bool else samples
     return _from_samples(samples, 1, kind)
-
-
-def _is_small_plain_png(content: bytes) -> bool:
-    """Whether a file is a whole, small PNG of 8-bit grey or colour, with nothing but its pixels to read."""
-    if not content.startswith(_PNG_START) or len(content) < _PNG_HEADER.size:
-        return False
-    width, height, bits, colour_type = _PNG_HEADER.unpack_from(content)
-    if bits != 8 or colour_type not in (0, 2) or width * height > _SMALL_PIXELS:
-        return False
-    at = _PNG_HEADER.size
-    while at + _PNG_CHUNK.size <= len(content):
-        length, name = _PNG_CHUNK.unpack_from(content, at)
-        if name not in _PLAIN_CHUNKS:
-            return name == b"IEND"
-        at += length + 12  # A chunk's length, name and checksum take four bytes each.
-    return False
 
 
 def _with_pillow(content: bytes, needed: Callable[[Size], Size], kind: DataKind, stack: ExitStack) -> Picture:
