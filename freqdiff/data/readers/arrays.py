@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from freqdiff.data.readers import cifar
-from freqdiff.data.readers.axes import Hints, Layout, find_layout
+from freqdiff.data.readers.axes import Hints, Layout, Planes, find_layout
 from freqdiff.data.readers.base import (
     Entry,
     LabelColumn,
@@ -107,7 +107,7 @@ def readers_of(arrays: Sequence[Found], hints: Hints) -> list[Reader]:
     if len(set(shapes)) > 1 and len({shape[1:] for shape in shapes}) == 1 and len(shapes[0]) == 3:
         with suppress(Refused):
             typical = shapes[len(shapes) // 2]
-            declared = find_layout(typical, Hints(), frames=_like_frames(arrays[0], hints)).axes
+            declared = find_layout(typical, Hints(), planes=_planes(arrays[0], hints)).axes
     hints = replace(hints, files=len(arrays))
     return [_reader(array._replace(declared=array.declared or declared), hints) for array in arrays]
 
@@ -177,7 +177,7 @@ def _values(array: Array, layout: Layout, rows: Sequence[int], image_bytes: int)
 
 def _layout(array: Found, hints: Hints) -> Layout:
     if not hints.shape:
-        return find_layout(array.shape, hints, array.declared, _like_frames(array, hints))
+        return find_layout(array.shape, hints, array.declared, _planes(array, hints))
     axes = hints.axes and hints.axes.replace("N", "")
     image = find_layout(hints.shape, replace(hints, axes=axes, files=2))
     if "N" in image.axes:
@@ -185,8 +185,9 @@ def _layout(array: Found, hints: Hints) -> Layout:
     return Layout((*array.shape[:-1], *image.shape), "N" * (len(array.shape) - 1) + image.axes)
 
 
-def _like_frames(array: Found, hints: Hints) -> bool:
-    return hints.kind == "pictures" or (hints.kind == "auto" and array.dtype.itemsize == 1)
+def _planes(array: Found, hints: Hints) -> Planes:
+    is_bytes = hints.kind == "pictures" or (hints.kind == "auto" and array.dtype.itemsize == 1)
+    return "bytes" if is_bytes else None
 
 
 def _could_be_images(shape: tuple[int, ...], hints: Hints) -> bool:

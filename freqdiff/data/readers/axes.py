@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,9 @@ _TALLEST = 1.8  # This is just over 16:9.
 _ONE_FILE_A_SPLIT = 3
 
 _READINGS = {3: ("NHW", "HWN", "CHW", "HWC"), 4: ("NCHW", "NHWC", "NNHW", "HWCN", "HWNC")}
+
+# Planes of bytes may be the frames of a clip, and the pages of a TIFF are known to have the image's sides.
+Planes = Literal["bytes", "pages", None]
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,9 @@ class Layout(NamedTuple):
 
 
 def find_layout(
-    shape: tuple[int, ...], hints: Hints, declared: str | None = None, frames: bool = False
+    shape: tuple[int, ...], hints: Hints, declared: str | None = None, planes: Planes = None
 ) -> Layout:
-    """Take the layout from the settings, else from what the file `declared`, else from the shape.
-
-    `frames` says that the values are like grey pictures, so that a few planes may be a clip.
-    """
+    """Take the layout from the settings, else from what the file `declared`, else from the shape."""
     readings = _READINGS.get(len(shape)) or ["N" * (len(shape) - 3) + axes for axes in ("CHW", "HWC")]
     if hints.channels:
         for orders in ((declared,), (hints.axes,), readings[:2] if len(shape) > 3 else ("NHW", "CHW", "HWC")):
@@ -86,13 +86,13 @@ def find_layout(
         if len(hints.axes) != len(shape):
             raise Refused(f"has shape {shape}, but data.axes is {hints.axes}: give one letter for each axis.")
         return Layout(shape, hints.axes)
-    if axes := declared or _certain(shape, hints.files, frames):
+    if axes := declared or _certain(shape, hints.files, planes):
         return Layout(shape, axes)
     choices = "; ".join(str(Layout(shape, axes)) for axes in readings)
     raise Refused(f"is ambiguous: its shape is {shape}. Set {choices}; or name its axes in another order.")
 
 
-def _certain(shape: tuple[int, ...], files: int, frames: bool) -> str | None:
+def _certain(shape: tuple[int, ...], files: int, planes: Planes) -> str | None:
     if len(shape) == 4:
         count, *image = shape
         colours = [axes for axes, length in (("CHW", image[0]), ("HWC", image[2])) if length in (1, 3)]
@@ -104,14 +104,18 @@ def _certain(shape: tuple[int, ...], files: int, frames: bool) -> str | None:
     if len(shape) != 3:
         return "HW" if len(shape) == 2 else None
     count, height, width = shape
-    aspect = max(height, width) / min(height, width)
-    is_stack = width > _COLOURS and (height == width != count or count / height > max(_TALLEST, aspect))
+    ends_in_sides = height == width != count or count / height > max(_TALLEST, height / width, width / height)
+    is_stack = width > _COLOURS and (ends_in_sides or planes == "pages")
     axes = _one_image(*shape) if files > 1 or count == 1 else None
-    if axes and not (count > _COLOURS and (is_stack if axes == "HWC" else frames)):
+    if axes and not (count > _COLOURS and (is_stack if axes == "HWC" else planes == "bytes")):
         return axes
     # Where there are many files, each may be one image, and its first axis the channels.
-    is_shard = files <= _ONE_FILE_A_SPLIT or (frames and count > _MOST_CHANNELS)
-    return "NHW" if is_stack and is_shard and count > (_COLOURS if frames else _FEW_CHANNELS) else None
+    is_shard = files <= _ONE_FILE_A_SPLIT or (planes and count > _MOST_CHANNELS)
+    return (
+        "NHW"
+        if is_stack and is_shard and count > (_COLOURS if planes == "bytes" else _FEW_CHANNELS)
+        else None
+    )
 
 
 def _one_image(first: int, middle: int, last: int) -> str | None:

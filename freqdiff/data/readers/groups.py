@@ -29,11 +29,11 @@ from freqdiff.data.readers.base import (
 from freqdiff.data.readers.containers import OpenFile
 from freqdiff.data.readers.masks import roles_in
 from freqdiff.data.readers.patterns import matches
-from freqdiff.data.splits import check_one_set
+from freqdiff.data.splits import FEWEST_IN_A_SPLIT, check_one_set
 from freqdiff.errors import InputError
 from freqdiff.terminal import counted, some_of
 
-SMALLEST_SET = 50
+SMALLEST_SET = 5 * FEWEST_IN_A_SPLIT
 
 _DEEPEST_ARCHIVE = 2
 _MEMBERS_COMPARED = 1000
