@@ -1,6 +1,7 @@
 """TIFF files of several planes, which are the channels of one image or a stack of images."""
 
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -53,14 +54,32 @@ class Stack:
         if len(self._series) > 1:  # The file was written with one call per plane or image.
             shape, axes = (len(self._series), *shape), f"Q{axes}"
         self.dtype: np.dtype = first.dtype
-        self.layout = find_layout(shape, hints, _declared(axes))
+        is_dumped_array = tiff.is_shaped and len(self._series) == 1  # Its pages may be cut along any axis.
+        self.layout = find_layout(shape, hints, _declared(axes), None if is_dumped_array else "pages")
         if hints.kind == "auto" and self.dtype != np.uint8:
             raise NotPictures(f"is a stack of {self.dtype}.")
 
     def images(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         """Yield the images at `rows`, each as (H, W, C)."""
-        # An image is one run of values, or several if channels come before depth or time.
         outer = self.layout.axes.rfind("N") + 1
+        is_strewn = any(side in self.layout.axes[:outer] for side in "HW")
+        for values in self._strewn(rows) if is_strewn else self._in_runs(rows, outer):
+            yield as_declared(self.layout.image(values), self._series[0].keyframe, self._kind)
+
+    def _strewn(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yield images that have values in every page, from a decoded copy of the file."""
+        size, page = math.prod(self.layout.shape), self._series[0].keyframe.size
+        with tempfile.TemporaryFile() as scratch:
+            for start in range(0, size, page):
+                scratch.writelines(part.tobytes() for part in self._read(start, page))
+            scratch.flush()
+            whole = np.memmap(scratch, self.dtype, "r", shape=self.layout.shape)
+            counting = [number for number, axis in enumerate(self.layout.axes) if axis == "N"]
+            images = np.moveaxis(whole, counting, range(len(counting)))
+            yield from (np.array(images[np.unravel_index(row, self.layout.lengths("N"))]) for row in rows)
+
+    def _in_runs(self, rows: Sequence[int], outer: int) -> Iterator[np.ndarray]:
+        """Yield images that are one run of values each, or several if channels come before depth or time."""
         runs = Layout(self.layout.shape[:outer], self.layout.axes[:outer])
         length = math.prod(self.layout.shape[outer:])
         counting = [number for number, axis in enumerate(runs.axes) if axis == "N"]
@@ -68,7 +87,7 @@ class Stack:
         by_image = np.moveaxis(numbers, counting, range(len(counting))).reshape(runs.images, -1)
         for row in rows:
             parts = [part for run in by_image[row].tolist() for part in self._read(run * length, length)]
-            yield as_declared(self.layout.image(np.concatenate(parts)), self._series[0].keyframe, self._kind)
+            yield np.concatenate(parts)
 
     def _read(self, start: int, length: int) -> Iterator[np.ndarray]:
         """Yield, in parts, `length` values from position `start`, which is counted through the whole file."""

@@ -5,6 +5,7 @@ from itertools import permutations
 
 import numpy as np
 import pytest
+import tifffile
 
 from freqdiff.data.dataset import load_images
 from freqdiff.data.readers import arrays
@@ -133,3 +134,18 @@ def test_an_array_in_memory_follows_the_same_rules(make):
     assert np.array_equal(list(reader.read([1, 4])), images[[1, 4]].transpose(0, 2, 3, 1))
     with pytest.raises(InputError, match="ambiguous"):
         arrays.array_reader("array", images.transpose(2, 3, 1, 0), Hints())
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "zlib", "byteorder": ">"}])
+def test_a_tiff_volume_with_its_slices_last(tmp_path, options):
+    slices = np.random.default_rng(0).integers(0, 60_000, (50, 1, 20, 20), np.uint16)
+    tifffile.imwrite(tmp_path / "a.tif", slices[:, 0].transpose(1, 2, 0), **options)
+    with pytest.raises(InputError, match="HWN for 50 images"):
+        load_images(tmp_path)
+    assert np.array_equal(load_images(tmp_path, axes="HWN"), slices)
+
+
+def test_the_pages_of_a_plain_tiff_are_its_images(tmp_path, make):
+    images = make.images(20, (24, 32), 1)
+    tifffile.imwrite(tmp_path / "a.tif", images[:, 0], metadata=None)
+    assert np.array_equal(load_images(tmp_path), images)
