@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from freqdiff.data.readers.base import File, kind_of
+from freqdiff.data.settings import DataSettings
 from freqdiff.data.sources.catalog import NamedSet
 from freqdiff.data.sources.download import NoRanges, download
 from freqdiff.data.sources.hub import list_repository, request_for
@@ -35,7 +36,7 @@ class Remote:
 
     hub: str
     named: NamedSet | None
-    limit: int | None
+    settings: DataSettings
     data_dir: Path | None
 
     @property
@@ -47,7 +48,7 @@ class Remote:
         """Return what is still to be downloaded, without a request. The size may be an estimate."""
         if listing := self._known_listing():
             with suppress(_NotOnDisk):
-                missing = self._missing(choose_parts(listing, self.limit, self._known_groups).parts)
+                missing = self._missing(choose_parts(listing, self.settings, self._known_groups).parts)
                 return [self._download_of(missing, listing)] if missing else []
             size = sum(file.size for file in listing.files)
             return [self._estimated(len(listing.files), size, listing.images, listing.licence)]
@@ -143,7 +144,7 @@ class Remote:
     ) -> Choice:
         """Choose the parts, downloading into `folder` each footer that the choice needs."""
         with suppress(_NotOnDisk):
-            return choose_parts(listing, self.limit, known_groups)
+            return choose_parts(listing, self.settings, known_groups)
 
         def groups_of(file: RemoteFile) -> list[RowGroup]:
             advance(1)
@@ -156,8 +157,8 @@ class Remote:
             self._whole_files_if_need_be(listing, list(map(Part, listing.files))),
             progress_bar(f"Finding the row groups of {self.dataset}", len(listing.files)) as advance,
         ):
-            return choose_parts(listing, self.limit, groups_of)
-        return choose_parts(listing, self.limit, known_groups)
+            return choose_parts(listing, self.settings, groups_of)
+        return choose_parts(listing, self.settings, known_groups)
 
     def _request_groups(self, file: RemoteFile, listing: Listing, folder: Path) -> list[RowGroup]:
         footer = folder / _footer_name(file)
@@ -254,12 +255,13 @@ class Remote:
 
     def _estimated(self, shards: int, size: int, images: int, licence: str) -> Download:
         """Describe the download before the shards' footers have told which bytes it takes."""
-        if not (self.limit and self.hub) or is_read_whole(shards, size) or 2 * self.limit > images > 0:
+        limit = self.settings.limit
+        if not (limit and self.hub) or is_read_whole(shards, size) or 2 * limit > images > 0:
             return Download(self.dataset, self._origin, size, licence)
         if images <= 0:
             return Download(f"a part of {self.dataset}", self._origin, size, licence, "at most ")
-        what = f"{self.limit:,} of the {images:,} images of {self.dataset}"
-        return Download(what, self._origin, size * self.limit // images, licence, "1 to 3 times ")
+        what = f"{limit:,} of the {images:,} images of {self.dataset}"
+        return Download(what, self._origin, size * limit // images, licence, "1 to 3 times ")
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:

@@ -11,11 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from freqdiff.data.readers.base import kind_of
+from freqdiff.data.readers.patterns import matches
+from freqdiff.data.settings import DataSettings
 from freqdiff.data.sources.listing import Listing, RemoteFile
 from freqdiff.data.sources.shards import RowGroup
 from freqdiff.data.splits import TRAIN, quotas, split_named, spread
+from freqdiff.errors import InputError
 from freqdiff.files import digest
-from freqdiff.terminal import counted
+from freqdiff.terminal import counted, some_of
 
 PARTS_FOLDER = "freqdiff-parts"
 
@@ -65,15 +68,16 @@ def is_read_whole(shards: int, size: int) -> bool:
 
 
 def choose_parts(
-    listing: Listing, limit: int | None, groups_of: Callable[[RemoteFile], list[RowGroup]]
+    listing: Listing, settings: DataSettings, groups_of: Callable[[RemoteFile], list[RowGroup]]
 ) -> Choice:
-    """Return the parts that supply `limit` images. The choice never depends on what is already on disk."""
-    files = defaultdict(list)
+    """Return the parts that supply `data.limit` images. The choice never depends on what is on disk."""
+    if any(kind_of(file.name) != "parquet" for file in listing.files):
+        return Choice(sorted(map(Part, listing.files)), [])
+    listing, limit, files = _included(listing, settings), settings.limit, defaultdict(list)
     for file in listing.files:
         files[split_named(file.name) or TRAIN].append(file)
     small = {split for split, own in files.items() if is_read_whole(len(own), sum(file.size for file in own))}
-    has_row_groups = all(kind_of(file.name) == "parquet" for file in listing.files)
-    if limit is None or limit >= listing.images > 0 or small == files.keys() or not has_row_groups:
+    if limit is None or limit >= listing.images > 0 or small == files.keys():
         return Choice(sorted(map(Part, listing.files)), [])
     seen = {split: _survey(own, limit, groups_of) for split, own in files.items()}
     shards = {split: [shard for shard in own if shard.rows] for split, own in seen.items()}
@@ -88,6 +92,14 @@ def choose_parts(
         return Choice([Part(min(listing.files, key=lambda file: file.size))], [])
     total = len(listing.files) - sum(len(seen[split]) - len(shards[split]) for split in seen)
     return Choice(sorted(parts), _notes(parts, total))
+
+
+def _included(listing: Listing, settings: DataSettings) -> Listing:
+    files = [file for file in listing.files if matches(file.name, settings.include or ["*"])]
+    if not (files := [file for file in files if not matches(file.name, settings.exclude)]):
+        names = some_of([file.name for file in listing.files])
+        raise InputError(f"data.include and data.exclude leave none of the set's files, which are {names}.")
+    return listing._replace(files=files)
 
 
 def _notes(parts: Sequence[Part], shards: int) -> list[str]:

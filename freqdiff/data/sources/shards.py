@@ -60,7 +60,7 @@ def row_groups(file: RemoteFile, footer: bytes) -> list[RowGroup]:
         metadata = pq.read_metadata(io.BytesIO(footer))
         if not (metadata.num_rows and image_columns(metadata.schema.to_arrow_schema())):
             return []
-        # pyarrow ends the process if `column` meets damaged metadata. Planning a read raises an error instead.
+        # pyarrow ends the process if `column` meets damaged metadata. Planning a read only raises.
         with suppress(_NoRows):
             pq.ParquetFile(_WithoutRows(file.size), metadata=metadata, pre_buffer=True).read(
                 use_threads=False

@@ -69,7 +69,9 @@ def shard_footer(rng, folder):
     content = damaged_bytes(rng, SHARD, rng.choice([0, len(SHARD) - 2000, len(SHARD) - 2000]))
     files = [RemoteFile(f"{number}.parquet", len(content), "") for number in range(5)]
     groups = row_groups(files[0], content[footer_span(files[0], content[-TRAILER_BYTES:]).start :])
-    for part in choose_parts(Listing(files, "", "", 0), 20, lambda file: groups).parts[:2]:
+    for part in choose_parts(Listing(files, "", "", 0), DataSettings(limit=20), lambda file: groups).parts[
+        :2
+    ]:
         if part.groups:
             cut(part.file.name, io.BytesIO(content), part.groups, part.rows, folder / "part")
 

@@ -129,6 +129,14 @@ def test_of_very_many_shards_an_even_selection_is_asked(host, files, prepared, m
     assert "only 6 of the 24 shards" in dataset.notes[0]
 
 
+def test_the_limit_is_spread_over_the_shards_that_the_patterns_leave(host, files, prepared):
+    dataset = prepared(SET, limit=90, include="train-0001*", exclude="*00015*")
+    assert np.bincount(all_rows(dataset) // 100).tolist() == [0] * 10 + [10] * 5 + [0] + [10] * 4
+    assert len(set(host.sent())) == 9
+    with pytest.raises(InputError, match="leave none"):
+        prepared(SET, include="test")
+
+
 def test_a_table_of_something_else_takes_no_share(host, by_style, prepared):
     pq.write_table(pa.table({"caption": ["a"] * 5000}), captions := io.BytesIO())
     host.publish("owner/name", by_style | {"data/captions.parquet": captions.getvalue()})
