@@ -25,7 +25,7 @@ class RowGroup(NamedTuple):
 
 
 class _NoRows(Exception):
-    pass
+    """The read was planned without a fault, and has reached the rows."""
 
 
 class _WithoutRows(io.RawIOBase):
@@ -33,6 +33,9 @@ class _WithoutRows(io.RawIOBase):
 
     def __init__(self, size: int) -> None:
         self.size = size
+
+    def readable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
         return self.size
