@@ -111,11 +111,8 @@ def _certain(shape: tuple[int, ...], files: int, planes: Planes) -> str | None:
         return axes
     # Where there are many files, each may be one image, and its first axis the channels.
     is_shard = files <= _ONE_FILE_A_SPLIT or (planes and count > _MOST_CHANNELS)
-    return (
-        "NHW"
-        if is_stack and is_shard and count > (_COLOURS if planes == "bytes" else _FEW_CHANNELS)
-        else None
-    )
+    is_long = count > (_COLOURS if planes == "bytes" else _FEW_CHANNELS)
+    return "NHW" if is_stack and is_shard and is_long else None
 
 
 def _one_image(first: int, middle: int, last: int) -> str | None:
