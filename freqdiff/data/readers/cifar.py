@@ -1,5 +1,6 @@
 """CIFAR's pickled batches. They are read by listing their opcodes, which runs no code."""
 
+import io
 import math
 import pickletools
 import posixpath
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from freqdiff.data.readers.base import Entry, LabelColumn, NotImages, reading
+from freqdiff.data.readers.base import Entry, LabelColumn, NotImages, check_image_bytes, reading
 
 _SHAPE = (3, 32, 32)
 _META_FILES = "batches.meta", "meta"
@@ -66,6 +67,9 @@ def _lists(entry: Entry) -> dict[str, list[int | str]]:
 
 def _opcodes(entry: Entry) -> Iterator[tuple[str, Any]]:
     with entry.open() as file:
-        if file.read(1) == b"\x80":  # A file named `train` that is not a pickle is not a CIFAR batch.
-            file.seek(0)
-            yield from ((opcode.name, value) for opcode, value, _ in pickletools.genops(file))
+        if (start := file.read(1)) != b"\x80":  # A file named `train` that is not a pickle is not a batch.
+            return
+        check_image_bytes(entry.name, entry.size)
+        # In memory, a damaged length cannot make a read allocate more than the file holds.
+        content = io.BytesIO(start + file.read())
+    yield from ((opcode.name, value) for opcode, value, _ in pickletools.genops(content))

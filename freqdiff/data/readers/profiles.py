@@ -9,15 +9,16 @@ from PIL import Image, ImageCms
 
 # The many versions of the sRGB profile differ from one another by less than this many levels on average.
 _SAME_COLOURS = 1
+_SRGB = imagecodecs.cms_profile("srgb")
 
 
 def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     """Convert an L, RGB or CMYK image, or return it as it is if the profile makes no difference."""
-    transform = _transform(profile, image.mode) if profile else None
-    if transform is None:
+    if not profile or not (transform := _transform(profile, image.mode)):
         return image
-    converted = transform.apply(image)
-    return converted.convert("L") if image.mode == "L" else converted
+    if image.mode == "L":
+        return image.point(np.rint(_grey_curve(profile)[::257] / 257).astype(int).tolist())
+    return transform.apply(image)
 
 
 def deep_in_srgb(samples: np.ndarray, profile: bytes | None) -> np.ndarray:
@@ -25,14 +26,21 @@ def deep_in_srgb(samples: np.ndarray, profile: bytes | None) -> np.ndarray:
     is_grey = samples.shape[2] == 1
     if not profile or samples.dtype.name != "uint16" or not _transform(profile, "L" if is_grey else "RGB"):
         return samples
-    converted = imagecodecs.cms_transform(
-        np.ascontiguousarray(samples[..., 0] if is_grey else samples, np.uint16),
-        profile,
-        imagecodecs.cms_profile("srgb"),
-        colorspace="gray" if is_grey else "rgb",
-        outcolorspace="rgb",
+    if is_grey:
+        return _grey_curve(profile)[samples]
+    return imagecodecs.cms_transform(
+        np.ascontiguousarray(samples, np.uint16), profile, _SRGB, colorspace="rgb"
     )
-    return converted[..., 1:2] if is_grey else converted
+
+
+@lru_cache(maxsize=16)
+def _grey_curve(profile: bytes) -> np.ndarray:
+    """Return the sRGB level of each 16-bit grey. Little CMS's fast path is several levels off near black."""
+    greys, exact = np.arange(2**16, dtype=np.uint16)[None], int(ImageCms.Flags.NOOPTIMIZE)
+    colours = imagecodecs.cms_transform(
+        greys, profile, _SRGB, colorspace="gray", outcolorspace="rgb", flags=exact
+    )
+    return colours[0, :, 1]
 
 
 @lru_cache(maxsize=16)
