@@ -16,7 +16,7 @@ from freqdiff.cli.summary import report
 from freqdiff.data.sources.catalog import NAMED_SETS
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import FAMILY_NAMES
-from freqdiff.terminal import console
+from freqdiff.terminal import announce, console
 
 if TYPE_CHECKING:
     from freqdiff.remote.connection import Head
@@ -289,13 +289,13 @@ def ui(
     if head := _head_for(context):
         _tunnel(context, head, port)
     from freqdiff.remote.jobs import end_with_connection
-    from freqdiff.tracking.ui import links, new_links, serving
+    from freqdiff.tracking.ui import new_links, server_links, serving
 
     if context.params["relay"]:
         end_with_connection()
     store = _store(context)
     if store.is_server:
-        print(summary.of_links(links(store, store.uri.rstrip("/"))))
+        print(summary.of_links(server_links(store)))
         return
     with serving(store, port) as server:
         console.print(f"Showing {store.folder}. Runs appear as they start. Ctrl-C stops the server.")
@@ -316,8 +316,6 @@ def _store(context: Context) -> "Store":
 
 
 def _perform(context: Context, job: Any, summarise: Callable[[Any, dict[str, Any]], str]) -> None:
-    from freqdiff.commands.plan import announce
-
     announce(job.plan())
     with redirect_stdout(sys.stderr):
         result = job.dry_run() if context.params["dry_run"] else job.run()

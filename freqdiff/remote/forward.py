@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
+from freqdiff.commands.overview import sheets_folder
 from freqdiff.data.sources.catalog import NAMED_SETS
 from freqdiff.errors import FreqdiffError
 from freqdiff.files import digest, folder_atomically, require_empty
@@ -21,6 +22,7 @@ from freqdiff.remote.record import Record
 from freqdiff.settings.options import OPTIONS, spelling_of
 from freqdiff.terminal import console
 from freqdiff.tracking.copies import copy_folder
+from freqdiff.tracking.store import COPY_VARIABLE
 from freqdiff.tracking.ui import HOST, free_port
 from freqdiff.training.model import MODEL_FILE
 from freqdiff.user_code import FUNCTION, names_a_file
@@ -70,7 +72,7 @@ def run_job(head: Head, command: str, flags: Flags, out: Path | None, storage: s
         carries_on += f" {unattended}"
     try:
         with nullcontext() if is_dry else record.following():
-            done = head.run(*FREQDIFF, "attach", job, code_fingerprint(), "--", command, *_words(flags))
+            done = head.run(*_for(record), "attach", job, code_fingerprint(), "--", command, *_words(flags))
     except BaseException:
         console.print(carries_on)
         raise
@@ -78,7 +80,7 @@ def run_job(head: Head, command: str, flags: Flags, out: Path | None, storage: s
         raise FreqdiffError(f"lost the connection to cluster {head.cluster}. {carries_on}")
     outcome = _outcome(head, done, local_paths)
     if outcome.status or is_dry:
-        return outcome
+        return _with_local_sheet(head, outcome)
     if model:
         _bring(head, made, model)
     return _with_local_files(record, outcome, out)
@@ -108,7 +110,8 @@ def serve_ui(head: Head, flags: Flags, port: int | None) -> int:
     """Serve the UI on the head's loopback for as long as the SSH tunnel lasts. Return the exit status."""
     here, there = free_port(port), random.choice(UNCLAIMED_PORTS)
     (record := _record(head, flags)).send()
-    words = [*FREQDIFF, "ui", *_words([*flags, ("--port", str(there))])]
+    record.fetch()  # The pages tell the user to load operators from this copy.
+    words = [*_for(record), "ui", *_words([*flags, ("--port", str(there))])]
     command = head.command(words, ["-L", f"{HOST}:{here}:{HOST}:{there}"])
     with (
         record.following(),
@@ -121,6 +124,11 @@ def serve_ui(head: Head, flags: Flags, port: int | None) -> int:
 
 def _record(head: Head, flags: Flags) -> Record:
     return Record(head, dict(flags).get("--home"))
+
+
+def _for(record: Record) -> list[str]:
+    """Return freqdiff on the head, told to name this machine's copy in the text that loads an operator."""
+    return ["env", f"{COPY_VARIABLE}={record.home.absolute()}", *FREQDIFF]
 
 
 def _where_later_work_is(storage: str | None) -> str:
@@ -182,6 +190,17 @@ def _with_local_files(record: Record, outcome: Outcome, out: Path | None) -> Out
         here = out.absolute()
     content = json.dumps(outcome.content).replace(json.dumps(str(there))[:-1], json.dumps(str(here))[:-1])
     return Outcome(0, outcome.text.replace(str(there), str(here)), json.loads(content))
+
+
+def _with_local_sheet(head: Head, outcome: Outcome) -> Outcome:
+    """Copy a dry run's contact sheet into this machine's cache, and name the copy."""
+    if not (named := outcome.content.get("contact_sheet")):
+        return outcome
+    there = PurePosixPath(named)
+    here = sheets_folder() / digest(head.cluster, named)[:16] / there.name
+    here.parent.mkdir(parents=True, exist_ok=True)
+    head.bring(str(there.parent), here.parent)
+    return Outcome(0, outcome.text.replace(named, str(here)), outcome.content | {"contact_sheet": str(here)})
 
 
 def _bring(head: Head, folder: str, out: Path) -> None:

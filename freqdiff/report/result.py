@@ -61,6 +61,7 @@ class Result:
     candidate_spec: str = WHITE
     baseline_spec: str = WHITE
     best_spec: str | None = None  # the incumbent after this search; None if the registry was unreachable
+    best_origin: str = ""  # what identifies the incumbent's version in any copy of the registry
     axes: Sequence[Axis] = ()
     edges: Sequence[Edge] = ()
     skipped: Sequence[str] = ()  # the rivals that a time budget left no time for
@@ -101,6 +102,13 @@ class Result:
     @property
     def model_uri(self) -> str:
         return self._of_a_search(f"models:/{self.protocol.name}@best")
+
+    @property
+    def loading_text(self) -> str:
+        """Return a line of Python that loads `operator`, from its file if the registry was unreachable."""
+        if self.best_spec:
+            return words.loading_text(self.model_uri, self.tracking_uri)
+        return words.loading_text(str(self.operator_file))
 
     @property
     def notes(self) -> list[str]:

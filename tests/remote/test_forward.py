@@ -126,6 +126,15 @@ def job(monkeypatch):
     return stand_in
 
 
+def test_a_job_is_told_where_its_record_is_copied(job, monkeypatch, home):
+    job(lambda words: 1)
+    commands_run, run = [], Head.run
+    monkeypatch.setattr(Head, "run", lambda head, *words: commands_run.append(words) or run(head, *words))
+    assert cli.run(["search", "--dataset", "mnist", "--home", "mine"]) == 1
+    [attach] = [words for words in commands_run if "attach" in words]
+    assert attach[:2] == ("env", f"FREQDIFF_COPY={Path('mine').absolute()}")
+
+
 @pytest.mark.parametrize("experiment", ["table2", "--local"])
 def test_the_head_parses_what_was_typed(job, experiment):
     arrived = []
@@ -156,6 +165,16 @@ def test_a_baseline_a_network_and_an_earlier_model_are_copied(home, job, words, 
     there = dict(word.split("=", 1) for word in arrived if "=" in word)[flag]
     assert there.endswith(Path(value).name)
     assert (home / there.removesuffix(":build")).exists()
+
+
+def test_a_dry_runs_contact_sheet_comes_home(home, job, tmp_path):
+    (sheet := home / "sheets" / "contact-sheet.png").parent.mkdir()
+    sheet.write_text("pixels")
+    job(lambda words: {"text": f"See {sheet}", "content": {"contact_sheet": str(sheet)}})
+    outcome = run_job(HEAD, "search", [("--dataset", "mnist"), ("--dry-run", None)], None)
+    copy = Path(outcome.content["contact_sheet"])
+    assert (copy.read_text(), outcome.text) == ("pixels", f"See {copy}")
+    assert copy.is_relative_to(tmp_path / "cache")
 
 
 def test_list_shows_the_heads_jobs(home, job):

@@ -12,6 +12,7 @@ from freqdiff.tracking import ui
 from freqdiff.tracking.copies import ledgers_in, merge
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.tracking.store import Store
+from tests.report.reading import tables
 from tests.support import as_json
 from tests.tracking.chosen_scores import TINY
 from tests.tracking.ledgers import add_trials, new_ledger
@@ -98,7 +99,7 @@ def test_an_unfinished_search_exports_and_goes_on_from_the_export(machine, train
     out = tmp_path / "export"
     assert not as_json("export", "--home", home, "--out", out)["finished"]
     assert "no verdict yet" in (page := (out / "report.html").read_text())
-    assert "trial 1: power_law" in page
+    assert ["1", "power_law"] in [[row[0], row[1].partition(":")[0]] for row in tables(page)[0]]
     runs = Store.of(out).connect().search_runs(["1"])
     assert sorted(run.info.status for run in runs) == ["FINISHED"] * 3 + ["KILLED"]
     assert (search("power_law", out).verdict, len(trained)) == ("better", 6)
@@ -133,7 +134,7 @@ def test_the_ui_serves_an_empty_home_and_shows_what_arrives(tmp_path, monkeypatc
         assert list(next(links)) == ["Experiments", "Best operators"]
         add_trials(new_ledger(tmp_path / "head"), 2)
         copy(tmp_path / "head", home)
-        assert list(next(links)) == ["Runs on digits"]
+        assert list(next(links)) == ["mine", "Runs on digits"]
         query = json.dumps({"experiment_ids": ["1"]}).encode()
         address = f"{server.address}/api/2.0/mlflow/runs/search"
         with urllib.request.urlopen(
