@@ -195,7 +195,14 @@ def save_operator(operator: Operator, path: Location) -> None:
 
 
 def load_images(
-    path: Data, size: int | tuple[int, int] | None = None, *, kind: Any = "auto", axes: str | None = None
+    path: Data,
+    size: int | tuple[int, int] | None = None,
+    *,
+    kind: Any = "auto",
+    axes: str | None = None,
+    shape: Sequence[int] | str | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
 ) -> Tensor:
     """Load the images at `path` as (N, C, H, W), sorted by name: uint8 pictures, or float values."""
     import torch
@@ -203,7 +210,10 @@ def load_images(
     from freqdiff.data import dataset
     from freqdiff.data.sources.memory import as_location
 
-    return torch.from_numpy(dataset.load_images(as_location(path), size, kind=kind, axes=axes))
+    images = dataset.load_images(
+        as_location(path), size, kind=kind, axes=axes, shape=shape, include=include, exclude=exclude
+    )
+    return torch.from_numpy(images)
 
 
 def _refuse_beside_a_cluster(command: str, options: Options) -> None:

@@ -166,6 +166,9 @@ def load_images(
     channels: int | None = None,
     kind: DataKind = "auto",
     axes: str | None = None,
+    shape: Sequence[int] | str | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
     like: Dataset | None = None,
 ) -> np.ndarray:
     """Return all the images at `path` as (N, C, H, W), in sorted name order.
@@ -175,9 +178,10 @@ def load_images(
     """
     if channels not in (None, 1, 3):
         raise InputError(f"load_images: channels should be 1 or 3, not {channels!r}.")
-    settings = DataSettings.checked({"size": size, "kind": kind, "axes": axes}, "load_images")
+    given = {"size": size, "kind": kind, "axes": axes, "shape": shape, "include": include, "exclude": exclude}
+    settings = DataSettings.checked(given, "load_images")
     source = find_source(str(path.absolute() if isinstance(path, Path) else path), settings)
-    shaping, hints = _shaping(source), Hints(settings.kind, settings.axes)
+    shaping, hints = _shaping(source), Hints.of(settings)
     if like:
         shaping = replace(like.shaping, size=settings.size or like.train.shape[2:])
         channels = channels or like.train.shape[1]

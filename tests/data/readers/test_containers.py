@@ -150,3 +150,10 @@ def test_a_preview_does_not_stand_in_for_scans(tmp_path, make, prepared):
     with pytest.raises(InputError, match="NIfTI"):
         prepared(make.folder(tmp_path, make.images(2)))
     assert "t1.nii.gz" in prepared(make.folder(tmp_path, make.images(60))).notes[0]
+
+
+def test_a_list_that_holds_itself_is_read_once(tmp_path, make):
+    content = [torch.tensor(make.images(5))]
+    content += [content] * 3
+    torch.save(content, tmp_path / "a.pt")
+    assert np.array_equal(load_images(tmp_path), make.images(5))

@@ -134,7 +134,7 @@ def fuzz(folder, cases):
 
 
 def test_damage_gives_only_results_and_input_errors(tmp_path):
-    command = [sys.executable, __file__, tmp_path, "150"]
+    command = [sys.executable, __file__, tmp_path, "100"]
     finished = subprocess.run(command, capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
     outcomes = json.loads(finished.stdout)

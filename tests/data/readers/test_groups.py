@@ -12,6 +12,7 @@ import pytest
 import tifffile
 import torch
 
+import freqdiff
 from freqdiff.data.readers.patterns import matches
 from freqdiff.errors import InputError
 from freqdiff.settings.presets import parse_assignments
@@ -238,3 +239,10 @@ def test_patterns():
     assert [
         pattern for pattern in ("mask", "train/*.png", "train*png", "*.jpg") if matches(name, [pattern])
     ] == []
+
+
+def test_load_images_takes_the_settings_that_a_refusal_names(tmp_path):
+    for name, images in {"a/x": IMAGES, "a/y": OTHERS, "b/x": OTHERS}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / name, images.reshape(60, -1))
+    assert np.array_equal(freqdiff.load_images(tmp_path, shape="3x8x8", include="a", exclude="y*"), IMAGES)
