@@ -1,5 +1,6 @@
 """What was read from a data set, as lines of the plan, as JSON and as a contact sheet."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -46,9 +47,9 @@ class Overview:
         (channels, height, width), (low, high) = self.shape, self.range
         colours = "grey" if channels == 1 else "colour"
         kind = f"values, stored as {self.dtype}" if self.kind == "values" else f"8-bit {colours} pictures"
-        # Enough digits are shown to tell the ends apart under a large offset.
-        digits = 4 + (int(np.log10(max(abs(low), abs(high), high - low) / (high - low))) if high > low else 0)
-        low, high = (float(f"{end:.{digits}g}") for end in (low, high))
+        # The ends are rounded by their distance, which hides float32's error and survives a large offset.
+        decimals = 3 - math.floor(math.log10(high - low or 1))
+        low, high = (round(end, decimals) or 0 for end in (low, high))
         return {
             "images": f"{self.count:,}: " + ", ".join(f"{n:,} {split}" for split, n in self.splits.items()),
             "shape": f"{height}×{width}, {counted(channels, 'channel')}",

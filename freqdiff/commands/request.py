@@ -41,7 +41,8 @@ from freqdiff.user_code import UserFunction
 
 def typed_changes(options: Options, files: bool = True) -> dict[str, Any]:
     """Return the `settings` option by dotted keys. In a list of files and mappings, the later ones win."""
-    given, changes = options.get("settings") or [], {}
+    given = options.get("settings") or []
+    changes: dict[str, Any] = {}
     for layer in given if isinstance(given, list) else [given]:
         if not isinstance(layer, Location):
             changes |= flatten(layer)

@@ -68,6 +68,11 @@ def test_inspect_shows_values_in_their_units_and_each_channel(workplace, capsys)
     assert not flat.any()
 
 
+def test_a_range_shows_no_rounding_error(workplace, pictures):
+    found = freqdiff.inspect(pictures - 7, settings={"data.kind": "values"}, dry_run=True)
+    assert found.plan["range"] == "0 to 193"
+
+
 def test_each_tile_is_captioned_with_its_own_class(workplace, pictures):
     labels = np.arange(120) % 2
     pictures[:, 0, 0, 0] = labels

@@ -171,6 +171,8 @@ def _from_one_hot(vector: Any) -> int | None:
 
 def _encoded(image: Image.Image) -> bytes:
     """Encode a picture without loss, with the orientation and profile that its file had."""
+    if 0 in image.size:
+        return b""  # It is skipped and counted, like an empty cell.
     kept = {key: image.info[key] for key in ("exif", "icc_profile") if image.info.get(key)}
     if image.mode in _PNG_MODES:
         image.save(file := io.BytesIO(), "PNG", compress_level=1, **kept)

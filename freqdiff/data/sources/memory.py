@@ -154,7 +154,7 @@ def _save_split(data: Any, rows: list[int] | None, folder: Path, split: str, set
     # A label's name becomes that of a file, which must not pass for the images or for a split.
     keys = [key for key in first if _FILE_NAME.fullmatch(key) and not split_named(key)]
     labels: Labels = {key: [] for key in keys if key not in (*candidates, "images")}
-    count = len(data) if rows is None and isinstance(data, Sized) else rows and len(rows)
+    count = len(rows or data) if isinstance(data, Sized) else None
     images = _images(chain([first], items), column, labels, where, count)
     if isinstance(first[column], bytes):
         _save_table(images, column, labels, declared_classes(data), folder / f"{split or 'images'}.parquet")
@@ -169,7 +169,7 @@ def _images(
     size, kind = 0, None
     with progress_bar(f"Reading {where}", count or 0) as advance:
         for number, item in enumerate(items):
-            image = item.get(column)
+            image: Any = item.get(column)
             if not isinstance(image, kind := kind or type(image)):
                 raise InputError(f"item {number:,} of {where} lacks an image like the first: remove it.")
             size += image.nbytes if isinstance(image, np.ndarray) else len(image)
