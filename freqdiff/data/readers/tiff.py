@@ -1,8 +1,9 @@
 """TIFF files of several planes, which are the channels of one image or a stack of images."""
 
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from freqdiff.data.readers.base import (
     check_unpacked,
     row_names,
 )
+from freqdiff.data.settings import DataKind
 from freqdiff.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 # This maps tifffile's axis letters to H, W and C. Every other axis, such as time or depth, counts images.
 _AXES = {"Y": "H", "X": "W", "C": "C", "S": "C", "E": "C"}
 _UNNAMED = "QI"
+_WHITE_IS_ZERO = 0
 
 
 class _Damaged(InputError):
@@ -37,27 +40,46 @@ class Stack:
     """The planes of an open TIFF file, read an image at a time."""
 
     def __init__(self, tiff: "TiffFile", hints: Hints) -> None:
-        self._tiff = tiff
+        planes = count_planes(tiff)  # This comes first, because it refuses pages that loop.
+        self._tiff, self._kind = tiff, hints.kind
         self._series: list[Any] = [series for series in tiff.series if not series.keyframe.is_reduced]
         self._decoded: tuple[Any, np.ndarray] = (None, np.empty(0))
         first = self._series[0]
         if any((series.shape, series.dtype) != (first.shape, first.dtype) for series in self._series):
             raise Refused("has planes of several sizes or types: save those you want in a file of their own.")
-        promised = count_planes(tiff) * first.keyframe.imagelength * first.keyframe.imagewidth
+        promised = planes * first.keyframe.imagelength * first.keyframe.imagewidth
         if len(self._series) * first.size < promised or _ends_early(tiff):
             raise Unreadable("truncated")
         shape, axes = first.shape, first.axes
         if len(self._series) > 1:  # The file was written with one call per plane or image.
             shape, axes = (len(self._series), *shape), f"Q{axes}"
         self.dtype: np.dtype = first.dtype
-        self.layout = find_layout(shape, hints, _declared(axes))
+        is_dumped_array = tiff.is_shaped and len(self._series) == 1  # Its pages may be cut along any axis.
+        self.layout = find_layout(shape, hints, _declared(axes), None if is_dumped_array else "pages")
         if hints.kind == "auto" and self.dtype != np.uint8:
             raise NotPictures(f"is a stack of {self.dtype}.")
 
     def images(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         """Yield the images at `rows`, each as (H, W, C)."""
-        # An image is one run of values, or several if channels come before depth or time.
         outer = self.layout.axes.rfind("N") + 1
+        is_strewn = any(side in self.layout.axes[:outer] for side in "HW")
+        for values in self._strewn(rows) if is_strewn else self._in_runs(rows, outer):
+            yield as_declared(self.layout.image(values), self._series[0].keyframe, self._kind)
+
+    def _strewn(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yield images that have values in every page, from a decoded copy of the file."""
+        size, page = math.prod(self.layout.shape), self._series[0].keyframe.size
+        with tempfile.TemporaryFile() as scratch:
+            for start in range(0, size, page):
+                scratch.writelines(part.tobytes() for part in self._read(start, page))
+            scratch.flush()
+            whole = np.memmap(scratch, self.dtype, "r", shape=self.layout.shape)
+            counting = [number for number, axis in enumerate(self.layout.axes) if axis == "N"]
+            images = np.moveaxis(whole, counting, range(len(counting)))
+            yield from (np.array(images[np.unravel_index(row, self.layout.lengths("N"))]) for row in rows)
+
+    def _in_runs(self, rows: Sequence[int], outer: int) -> Iterator[np.ndarray]:
+        """Yield images that are one run of values each, or several if channels come before depth or time."""
         runs = Layout(self.layout.shape[:outer], self.layout.axes[:outer])
         length = math.prod(self.layout.shape[outer:])
         counting = [number for number, axis in enumerate(runs.axes) if axis == "N"]
@@ -65,7 +87,7 @@ class Stack:
         by_image = np.moveaxis(numbers, counting, range(len(counting))).reshape(runs.images, -1)
         for row in rows:
             parts = [part for run in by_image[row].tolist() for part in self._read(run * length, length)]
-            yield self.layout.image(np.concatenate(parts))
+            yield np.concatenate(parts)
 
     def _read(self, start: int, length: int) -> Iterator[np.ndarray]:
         """Yield, in parts, `length` values from position `start`, which is counted through the whole file."""
@@ -80,6 +102,8 @@ class Stack:
                 self._tiff.filehandle.seek(series.dataoffset + at * self.dtype.itemsize)
                 stored_as = self.dtype.newbyteorder(self._tiff.byteorder)
                 part = self._tiff.filehandle.read_array(stored_as, min(end - start, series.size - at))
+            if not part.size:
+                raise Unreadable("truncated")
             yield part
             start += part.size
 
@@ -91,13 +115,40 @@ class Stack:
         return self._decoded[1]
 
 
+def as_declared(samples: np.ndarray, page: Any, kind: DataKind) -> np.ndarray:
+    """Apply what a page's tags say of its (H, W, C) samples: which value is no data, and that 0 is white."""
+    # In 8 bits the no-data value is black or white, which flattens nothing and which real pixels have too.
+    if page.bitspersample > 8 and (declared := page.tags.valueof("GDAL_NODATA")):
+        with suppress(ValueError), np.errstate(over="ignore"):
+            if (samples == float(declared)).any():
+                raise Refused(
+                    f"holds its declared no-data value, {float(declared):g}: "
+                    "replace those pixels, or remove the image."
+                )
+    if page.photometric != _WHITE_IS_ZERO:
+        return samples
+    if samples.dtype.kind == "u":
+        white = 2**page.bitspersample - 1
+    elif samples.dtype.kind == "f" and kind != "values":
+        white = 1
+    else:
+        return samples  # Other types have no largest value that could be black.
+    colours = samples.shape[2] - len(page.extrasamples)
+    return np.dstack([white - samples[..., :colours], samples[..., colours:]])
+
+
 def count_planes(tiff: "TiffFile") -> int:
+    offsets, pages = set(), 0
+    for each in tiff.pages:
+        if each.offset in offsets:  # tifffile would follow these pages for ever.
+            raise Unreadable("its pages form a loop")
+        offsets.add(each.offset)
+        pages += not getattr(each, "is_reduced", False)
     page = tiff.pages.first
     # tifffile marks a file that lists only its first page this way.
     if '"truncated": true' in page.description:
         return tiff.series[0].size // page.size
-    planes = page.imagedepth * sum(not getattr(each, "is_reduced", False) for each in tiff.pages)
-    return max(planes, (tiff.imagej_metadata or {}).get("images", 1))
+    return max(page.imagedepth * pages, (tiff.imagej_metadata or {}).get("images", 1))
 
 
 def is_stack(tiff: "TiffFile", hints: Hints) -> bool:
