@@ -157,3 +157,10 @@ def test_a_list_that_holds_itself_is_read_once(tmp_path, make):
     content += [content] * 3
     torch.save(content, tmp_path / "a.pt")
     assert np.array_equal(load_images(tmp_path), make.images(5))
+
+
+def test_a_negative_length_in_a_header_is_damage(tmp_path, make):
+    np.save(path := tmp_path / "a.npy", make.images(20))
+    path.write_bytes(path.read_bytes().replace(b"(20,", b"(-2,", 1))
+    with pytest.raises(InputError, match="header is damaged"):
+        load_images(path)
