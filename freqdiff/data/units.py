@@ -35,8 +35,9 @@ class Units:
             low, high = np.minimum(low, image.min(axis=(1, 2))), np.maximum(high, image.max(axis=(1, 2)))
         # Moments are taken after scaling to [0, 1], which avoids cancellation and overflow.
         span, count, sums = high - low, 0, np.zeros((2, len(low)))
+        offset, divisor = low[:, None], np.where(span == 0, 1, span)[:, None]
         for image in images():
-            shares = (image.reshape(len(low), -1) - low[:, None]) / np.where(span == 0, 1, span)[:, None]
+            shares = (image.reshape(len(low), -1) - offset) / divisor
             sums += shares.mean(axis=1), np.square(shares).mean(axis=1)
             count += 1
         mean, mean_square = sums / count
@@ -66,7 +67,7 @@ class Units:
     def _columns(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if images.shape[-3:-2] != (len(self.mean),):  # Broadcasting would hide a wrong channel count.
             raise ValueError(f"expected shape (N, {len(self.mean)}, H, W), not {images.shape}.")
-        return np.reshape(self.mean, (-1, 1, 1)), np.reshape(self.scale, (-1, 1, 1))
+        return np.array(self.mean)[:, None, None], np.array(self.scale)[:, None, None]
 
 
 def _fits_float32(mean: float, scale: float) -> bool:

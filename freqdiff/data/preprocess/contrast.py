@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_MOST_SAMPLED_VALUES = 2**21
+_MOST_SAMPLED_VALUES = 2**20
 _LEAST_SHARE_OF_LEVELS = 1 / 4
 _HOT_SHARE = 1e-4
 _BYTE_IN_16_BITS = 257
@@ -22,7 +22,7 @@ class PixelSample:
 
     def add(self, pixels: np.ndarray) -> None:
         if self._offered % self._step == 0:
-            self._parts.append(pixels.copy())
+            self._parts.append(pixels.copy().reshape(-1, pixels.shape[-1]))
             self._size += pixels.size
             if self._size > _MOST_SAMPLED_VALUES:
                 self._parts, self._step = self._parts[::2], 2 * self._step
@@ -31,7 +31,7 @@ class PixelSample:
 
     def channels(self) -> np.ndarray:
         """Return the values as (C, K)."""
-        return np.concatenate(self._parts).T
+        return np.ascontiguousarray(np.concatenate(self._parts).T)
 
 
 def is_flattened(values: np.ndarray, white: int) -> bool:
@@ -46,7 +46,7 @@ def is_flattened(values: np.ndarray, white: int) -> bool:
 
 def is_fill_value(extreme: float, values: np.ndarray, extremes: tuple[float, float]) -> bool:
     """Whether a channel's `extreme` lies far from its other `values`, and outweighs them in the variance."""
-    rest = values[~np.isin(values, extremes)].astype(np.float64)
+    rest = values[(values > extremes[0]) & (values < extremes[1])]
     if not rest.size:
         return False
     low, high = float(rest.min()), float(rest.max())
@@ -55,4 +55,4 @@ def is_fill_value(extreme: float, values: np.ndarray, extremes: tuple[float, flo
         return False
     if len(np.unique(rest)) < _FEWEST_LEVELS:
         return False  # Classes and masks have a few levels, at any distance.
-    return bool(((rest - low) / gap).var() < max(count, 1) / values.size)
+    return bool(((rest.astype(np.float64) - low) / gap).var() < max(count, 1) / values.size)

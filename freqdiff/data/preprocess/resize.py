@@ -75,7 +75,7 @@ class Shaped(NamedTuple):
 
     high: float | np.ndarray = 255
     sample: np.ndarray | None = None
-    """Some pixels as (K, C), from before resizing blurred them. An 8-bit picture needs none."""
+    """Some pixels with their channels last, from before resizing blurred them. An 8-bit picture needs none."""
 
     alpha: Alpha | None = None
 
@@ -201,9 +201,9 @@ def _measured_values(patches: np.ndarray, picture: Picture, native: Size, positi
 
 def _sample(pixels: np.ndarray, position: int) -> np.ndarray:
     """Return scattered pixels, from other places in each image, so that a set's samples cover every place."""
-    height, width, channels = pixels.shape
+    height, width, _ = pixels.shape
     if height * width <= _SAMPLED_PIXELS:
-        return pixels.reshape(-1, channels)
+        return pixels
     places = (position * _SAMPLED_PIXELS + np.arange(_SAMPLED_PIXELS)) * (_LARGE_PRIME % (height * width))
     return pixels[np.divmod(places % (height * width), width)]
 

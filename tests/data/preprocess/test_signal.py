@@ -108,8 +108,8 @@ def test_heavy_tails_padding_and_masks_are_not_fill_values(tmp_path, prepared):
 def test_the_pixel_sample_is_bounded_and_covers_the_whole_set():
     sample = PixelSample()
     for number in range(1000):
-        sample.add(np.full((8192, 1), number, np.uint16))
-    assert sample.channels().size <= 2**21
+        sample.add(np.full((4096, 1), number, np.uint16))
+    assert sample.channels().size <= 2**20
     assert np.array_equal(np.unique(sample.channels()), np.arange(0, 1000, 4))
 
 
