@@ -278,10 +278,11 @@ def build(source: Source, files: Sequence[File], shaping: Shaping, folder: Path,
 def _normalised(
     staged: StagedValues, order: Sequence[int], units: Units, names: Sequence[str]
 ) -> Iterator[np.ndarray]:
-    for number in order:
+    for numbers in staged.in_runs(order):
         with np.errstate(over="ignore", invalid="ignore"):
-            signal = units.normalise(staged.pixels(number))
-        if not np.isfinite(signal).all():
+            signal = units.normalise([staged.pixels(number) for number in numbers])
+        if not (is_finite := np.isfinite(signal).all(axis=(1, 2, 3))).all():
+            number = numbers[int(is_finite.argmin())]
             raise InputError(
                 f"{names[staged.positions[number]]} holds values too far from the rest for float32: "
                 "replace any that stand for missing data, or remove the image."

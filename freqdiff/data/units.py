@@ -38,7 +38,7 @@ class Units:
         offset, divisor = low[:, None], np.where(span == 0, 1, span)[:, None]
         for image in images():
             shares = (image.reshape(len(low), -1) - offset) / divisor
-            sums += shares.mean(axis=1), np.square(shares).mean(axis=1)
+            sums += np.array((shares.sum(axis=1), np.square(shares).sum(axis=1))) / shares.shape[1]
             count += 1
         mean, mean_square = sums / count
         scale = span * np.sqrt(mean_square - mean**2) / SIGNAL_DEVIATION

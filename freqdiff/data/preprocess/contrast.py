@@ -50,7 +50,7 @@ def is_fill_value(extreme: float, values: np.ndarray, extremes: tuple[float, flo
     if not rest.size:
         return False
     low, high = float(rest.min()), float(rest.max())
-    gap, count = max(low - extreme, extreme - high), np.count_nonzero(values == extreme)
+    gap, count = max(low - extreme, extreme - high), int(np.count_nonzero(values == extreme))
     if gap <= (_REPEATED_GAP if count > 1 else _LONE_GAP) * (high - low):
         return False
     if len(np.unique(rest)) < _FEWEST_LEVELS:

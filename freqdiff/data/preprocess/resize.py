@@ -75,7 +75,7 @@ class Shaped(NamedTuple):
 
     high: float | np.ndarray = 255
     sample: np.ndarray | None = None
-    """Some pixels with their channels last, from before resizing blurred them. An 8-bit picture needs none."""
+    """Some pixels, channels last, from before resizing blurred them. An 8-bit picture needs none."""
 
     alpha: Alpha | None = None
 

@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -39,6 +40,7 @@ from freqdiff.terminal import counted, progress_bar, some_of
 _SKIPPABLE_SHARE = 0.05
 _SKIPPABLE_COUNT = 5
 _BUFFER_BYTES = 2**20
+_VALUES_AT_ONCE = 2**16
 
 
 class _Row(NamedTuple):
@@ -52,7 +54,7 @@ class _Row(NamedTuple):
     """The hash of the stored pixels, if a worker took it."""
 
 
-class _Scratch:
+class _Scratch(ABC):
     """A scratch file with one row for each image or patch."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -103,8 +105,13 @@ class _Scratch:
             for number, row in enumerate(self._rows)
         ]
 
-    def pixels(self, number: int) -> np.ndarray:
-        raise NotImplementedError
+    def in_runs(self, order: Sequence[int]) -> Iterator[Sequence[int]]:
+        """Cut `order` into runs of rows that are small enough to stay in the processor's cache."""
+        step = max(1, _VALUES_AT_ONCE // (self.channels * math.prod(self.size)))
+        return (order[start : start + step] for start in range(0, len(order), step))
+
+    @abstractmethod
+    def pixels(self, number: int) -> np.ndarray: ...
 
     def _close(self) -> None:
         self._file.flush()
@@ -175,13 +182,13 @@ class StagedPictures(_Scratch):
     def in_blocks(self, order: Sequence[int]) -> Iterator[np.ndarray]:
         """Yield the rows in `order` as uint8 (N, C, H, W), a few at a time."""
         shape, descriptor = (self.channels, *self.size), self._file.fileno()
-        step = max(1, _BUFFER_BYTES // (size := math.prod(shape)))
-        for start in range(0, len(order), step):
+        size = math.prod(shape)
+        for numbers in self.in_runs(order):
             parts = [
                 os.pread(descriptor, size, row.offset)
                 if (row := self._rows[number]).depth == "8-bit" and row.shape == shape
                 else self.pixels(number).data
-                for number in order[start : start + step]
+                for number in numbers
             ]
             yield np.frombuffer(b"".join(parts), np.uint8).reshape(-1, *shape)
 

@@ -33,10 +33,10 @@ def decode_together(files: Sequence[bytes]) -> np.ndarray | None:
     try:
         for file, own in zip(files, rows[:, :height].reshape(len(files), -1), strict=True):
             packed = _packed_rows(file) if file.startswith(header) else None
-            if not packed or len(imagecodecs.deflate_decode(packed, out=own)) != len(own):
+            if not packed or len(imagecodecs.deflate_decode(packed, out=own.data)) != len(own):
                 return None
         tall = _chunk(b"IHDR", struct.pack(">II5s", width, len(files) * (height + 1), form))
-        stored = _chunk(b"IDAT", bytes(imagecodecs.deflate_encode(rows, 0)))
+        stored = _chunk(b"IDAT", bytes(imagecodecs.deflate_encode(rows.tobytes(), 0)))
         pixels = imagecodecs.png_decode(b"".join((_START[:8], tall, stored, _chunk(b"IEND", b""))))
     except (imagecodecs.DeflateError, imagecodecs.PngError):
         return None  # The damaged file is named when each is decoded alone.

@@ -149,7 +149,7 @@ def test_the_size_is_kept_only_if_small_and_shared(tmp_path, make, sizes, expect
     ],
 )
 def test_a_tiff_is_never_cut_down(tmp_path, make, shape, options, cause):
-    make.folder(tmp_path, make.images(30))
+    make.folder(tmp_path, make.images(50))
     tifffile.imwrite(tmp_path / "stack.tif", np.ones(shape, np.uint8), **options)
     with pytest.raises(InputError, match=f"stack.tif {cause}"):
         load_images(tmp_path)
