@@ -10,6 +10,7 @@ import numpy as np
 
 from freqdiff.data.readers.axes import Hints, Layout, find_layout
 from freqdiff.data.readers.base import (
+    MAX_IMAGE_BYTES,
     Entry,
     NotPictures,
     Reader,
@@ -143,12 +144,22 @@ def count_planes(tiff: "TiffFile") -> int:
         if each.offset in offsets:  # tifffile would follow these pages for ever.
             raise Unreadable("its pages form a loop")
         offsets.add(each.offset)
+        _check_chunks(each)
         pages += not getattr(each, "is_reduced", False)
     page = tiff.pages.first
     # tifffile marks a file that lists only its first page this way.
     if '"truncated": true' in page.description:
         return tiff.series[0].size // page.size
     return max(page.imagedepth * pages, (tiff.imagej_metadata or {}).get("images", 1))
+
+
+def _check_chunks(page: Any) -> None:
+    """Refuse a damaged size of a tile or strip, which tifffile would allocate before it reads anything."""
+    first = page.keyframe
+    tile_bytes = math.prod(first.chunks) * first.bitspersample // 8 if first.is_tiled else 0
+    stored_bytes = max(page.databytecounts, default=0)
+    if tile_bytes > MAX_IMAGE_BYTES or stored_bytes > max(page.parent.filehandle.size, MAX_IMAGE_BYTES):
+        raise Unreadable("damaged")
 
 
 def is_stack(tiff: "TiffFile", hints: Hints) -> bool:

@@ -126,6 +126,15 @@ def test_pages_that_loop_are_named(tmp_path, pages):
         loaded(tmp_path, content, "a.tif")
 
 
+@pytest.mark.parametrize("tag", ["TileWidth", "TileByteCounts"])
+def test_an_absurd_tile_is_not_allocated(tmp_path, tag):
+    tifffile.imwrite(tmp_path / "a.tif", GREY, tile=(32, 32), compression="zlib")
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as tiff:
+        tiff.pages.first.tags[tag].overwrite(2**31, dtype="I")
+    with pytest.raises(InputError, match=r"a\.tif \(damaged\)"):
+        loaded(tmp_path)
+
+
 PHOTO = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
 DAMAGES = {
     "zeroed tail": lambda file, half: file[:half].ljust(len(file), b"\0"),
