@@ -203,6 +203,7 @@ def load_images(
     shape: Sequence[int] | str | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    column: str | None = None,
 ) -> Tensor:
     """Load the images at `path` as (N, C, H, W), sorted by name: uint8 pictures, or float values."""
     import torch
@@ -211,7 +212,14 @@ def load_images(
     from freqdiff.data.sources.memory import as_location
 
     images = dataset.load_images(
-        as_location(path), size, kind=kind, axes=axes, shape=shape, include=include, exclude=exclude
+        as_location(path),
+        size,
+        kind=kind,
+        axes=axes,
+        shape=shape,
+        include=include,
+        exclude=exclude,
+        column=column,
     )
     return torch.from_numpy(images)
 

@@ -169,6 +169,7 @@ def load_images(
     shape: Sequence[int] | str | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    column: str | None = None,
     like: Dataset | None = None,
 ) -> np.ndarray:
     """Return all the images at `path` as (N, C, H, W), in sorted name order.
@@ -179,7 +180,7 @@ def load_images(
     if channels not in (None, 1, 3):
         raise InputError(f"load_images: channels should be 1 or 3, not {channels!r}.")
     given = {"size": size, "kind": kind, "axes": axes, "shape": shape, "include": include, "exclude": exclude}
-    settings = DataSettings.checked(given, "load_images")
+    settings = DataSettings.checked(given | {"column": column}, "load_images")
     source = find_source(str(path.absolute() if isinstance(path, Path) else path), settings)
     shaping, hints = _shaping(source), Hints.of(settings)
     if like:

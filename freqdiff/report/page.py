@@ -124,7 +124,7 @@ def _answer(result: Result) -> list[str]:
         return notes
     loading = "Load it in Python."
     if result.best_spec:
-        loading += f" Away from the store, or if a later search has moved best, use {OPERATOR_FILE}."
+        loading += f" A later search may change what this loads. The report's {OPERATOR_FILE} never changes."
     return [to_copy([("The operator to use", result.chosen_spec), (loading, result.loading_text)]), *notes]
 
 

@@ -79,7 +79,7 @@ def evidence(result: "Result") -> list[str]:
 
 def offset_sentence(spec: str, nearest: NearestOffset) -> str:
     if not nearest.strength:
-        return f"No strength of offset noise comes nearer to {spec} than white noise does."
+        return f"Offset noise cannot imitate {spec}: no strength is nearer to it than white noise is."
     return (
         f"The offset noise nearest to {spec} is --noise_offset {nearest.strength:g}, "
         f"which captures {100 * nearest.captured:.0f} % of its departure from white noise."

@@ -270,6 +270,9 @@ def add_loading_lines(client: Any, name: str, store: Store) -> None:
         )
         if text != version.description:
             client.update_model_version(name, version.version, text)
+        # Earlier releases did not write the tag by which the list of models shows the operator.
+        if BEST not in model.tags and str(model.aliases.get(BEST)) == str(version.version):
+            client.set_registered_model_tag(name, BEST, version.tags["operator"])
     text = with_loading_line(model.description or "", f"models:/{name}@{BEST}", store.address)
     if model.description and text != model.description:
         client.update_registered_model(name, text)

@@ -19,6 +19,7 @@ from freqdiff import InputError
 from freqdiff.diffusion.process import Process
 from freqdiff.tracking.export import export_search
 from freqdiff.tracking.ledger import Ledger
+from freqdiff.tracking.registry import add_loading_lines
 from freqdiff.tracking.store import Store
 
 
@@ -49,6 +50,13 @@ def test_the_home_opens_whole(artifacts):
                 kind, (None, (16, 16))
             )
             assert str(freqdiff.load_operator(result["model_uri"], home=home)) == result["best"]
+
+
+def test_the_list_of_models_shows_the_operator_that_holds_best():
+    client = (store := Store.of("home")).connect()
+    for result in json.loads(Path("results.json").read_text()).values():
+        add_loading_lines(client, name := result["model_uri"].removeprefix("models:/").split("@")[0], store)
+        assert client.get_registered_model(name).tags["best"] == result["best"]
 
 
 def test_the_model_draws_the_same_images():

@@ -53,7 +53,8 @@ def judge_alpha(picture: Picture) -> Alpha | None:
         hidden_on = tuple(shade for shade, hidden in zip(BACKGROUNDS, is_hidden, strict=True) if hidden)
     if picture.may_be_bands:
         # A band saturates in a few places, and is 0 at a scene's edge. Opacity is mostly one or the other.
-        is_band = np.mean(alpha == 1) < 0.1 and np.mean(alpha == 0) < 0.5
+        opaque, clear = np.mean(alpha == 1), np.mean(alpha == 0)
+        is_band = (opaque < 0.1 and clear < 0.5) or opaque + clear < 0.5
         return Alpha("band" if is_band else "opacity", hidden_on)
     return Alpha("either" if low > 0 and high < 1 and not picture.premultiplied else "opacity", hidden_on)
 
@@ -92,6 +93,8 @@ def background_notes(alphas: dict[str, Alpha], background: int) -> list[str]:
     notes, shade = [], BACKGROUNDS[background]
     if background != WHITE and (names := _hidden(alphas, WHITE)):
         notes.append(f"Transparent images were laid over {shade}, since white would hide {some_of(names)}.")
+    elif alphas:
+        notes.append(f"Laid {counted(len(alphas), 'transparent image')} over {shade}.")
     if names := _hidden(alphas, background):
         notes.append(f"A {shade} background hides {counted(len(names), 'image')}: {some_of(names)}.")
     return notes

@@ -1,14 +1,15 @@
 """Noticing masks, label maps and the like among a set's images, from their names and a few of their pixels.
 
-The signs are a telling word, a twin for each file, and few values. No one of them is enough, since a class
-can be called `mask`, classes often number their files alike, and drawings are flat. A group must show two.
+The signs are a telling word, a twin for each file, and plainer pixels: few values, or grey beside colour. No
+one of them is enough, since a class can be called `mask`, classes often number their files alike, and
+drawings are flat. A group must show two.
 """
 
 import glob
 import io
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,11 +17,12 @@ import numpy as np
 from PIL import Image
 
 from freqdiff.data.readers.base import File, Reader, Stored, pillow_limit_lifted
+from freqdiff.data.readers.patterns import matches
 from freqdiff.data.splits import spread, without_split
 
 _ROLE = re.compile(
     r"(mask|label|lbl|seg|segmentation|annotation|ann|gt|gtfine|(ground)?truth|trimap|matte|depth|target"
-    r"|conditioning|thumb|thumbnail|preview)(map)?s?|normals"
+    r"|disparity|silhouette|conditioning|thumb|thumbnail|preview)(map)?s?|normals"
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _Y = re.compile(r"(^|/)[yY]($|[-_./*])")
@@ -30,9 +32,12 @@ _NOT_AN_ID = re.compile(rf"(?<![a-z])({_ROLE.pattern}|images?|img|input|rgb|x|y)
 _NAMES_LOOKED_AT = 1000
 _IMAGES_LOOKED_AT = 6
 _COMMON = 0.1
+_MOST_TWINS = 10
 _FEW_LEVELS = 32
 _MANY_LEVELS = 64
 _MOST_PIXELS = 30_000_000
+_DRAFT_SIDE = 128
+_FORMATS = "PNG", "JPEG", "TIFF", "GIF", "BMP", "PPM", "WEBP"
 
 
 class _Item(NamedTuple):
@@ -52,9 +57,12 @@ def find_masks(files: Sequence[tuple[str, Reader, range]]) -> str | None:
     for item, own in zip(sample, traits, strict=True):
         for trait in own:
             groups[trait].append(item)
+    # A number that many names share, such as a year or a size, tells no file from another.
+    counts = Counter(number for item in sample for number in set(_numbers(item.name)))
+    shared = {number for number, count in counts.items() if count > max(_COMMON * len(sample), _MOST_TWINS)}
     twins = defaultdict(list)
     for item in items if any(len(group) < len(sample) for group in groups.values()) else ():
-        twins[_identity(item)].append(item)
+        twins[_identity(item, shared)].append(item)
     for trait, group in groups.items():
         roles, is_common = roles_in(trait), len(group) >= _COMMON * len(sample)
         if len(group) == len(sample) or not (roles or is_common):
@@ -66,19 +74,33 @@ def find_masks(files: Sequence[tuple[str, Reader, range]]) -> str | None:
         )
         some = group[:: len(group) // 20 + 1]
         paired = [
-            next((t for t in twins[_identity(item)] if trait not in _traits(t.name)), None) for item in some
+            next((t for t in twins[_identity(item, shared)] if trait not in _traits(t.name)), None)
+            for item in some
         ]
         is_paired = is_common and 2 * sum(map(bool, paired)) > len(some)
-        if is_named and is_paired:
-            return trait
         pictures = list(filter(None, paired)) if is_paired else rest
-        if (
-            (is_named or is_paired)
-            and _has_at_most(_FEW_LEVELS, group)
-            and not _has_at_most(_MANY_LEVELS, pictures)
-        ):
-            return trait
+        if (is_named and is_paired) or ((is_named or is_paired) and _is_plainer(group, pictures)):
+            return _narrowed(trait, group, rest)
     return None
+
+
+def _is_plainer(group: Sequence[_Item], pictures: Sequence[_Item]) -> bool:
+    # Grey scans can have label maps in colour, which are then the ones with a telling word or few values.
+    are_own = len({picture.name for picture in pictures}) == len(pictures) and not roles_in(pictures[0].name)
+    is_grey_twin = are_own and _are_grey(group) and not _are_grey(pictures)
+    return (is_grey_twin or _has_at_most(_FEW_LEVELS, group)) and not _has_at_most(_MANY_LEVELS, pictures)
+
+
+def _narrowed(trait: str, group: Sequence[_Item], rest: Sequence[_Item]) -> str:
+    """Return a pattern that spares the other files, as `*_m*.png` does not spare `a_moose.png`."""
+    start, _, ending = trait.rpartition("*")
+    patterns = [trait, start + ending, f"{start}[!a-z]*{ending}"] if start else [trait]
+
+    def score(pattern: str) -> tuple[int, int]:
+        spared = sum(not matches(item.name, [pattern]) for item in rest)
+        return spared, sum(matches(item.name, [pattern]) for item in group)
+
+    return max(patterns, key=score)
 
 
 def _traits(name: str) -> dict[str, None]:
@@ -98,14 +120,18 @@ def roles_in(name: str) -> set[str]:
     return roles | {"y"} if _Y.search(name) else roles
 
 
-def _identity(item: _Item) -> Hashable:
+def _numbers(name: str) -> list[str]:
+    return _NUMBER.findall(name.rpartition("/")[2].rpartition(".")[0])
+
+
+def _identity(item: _Item, shared_numbers: set[str]) -> Hashable:
     """Return what an image and its mask have in common, or the length that two such stacks have."""
     if len(item.rows) > 1:
         return len(item.rows)
     folder, _, base = item.name.rpartition("/")
     stem = base.rpartition(".")[0]
-    if numbers := _NUMBER.findall(stem):
-        return max(numbers, key=len).lstrip("0")
+    if numbers := _numbers(base):
+        return max(numbers, key=lambda number: (number not in shared_numbers, len(number))).lstrip("0")
     return _NOT_AN_ID.sub("", without_split(stem).lower()) or folder
 
 
@@ -121,6 +147,13 @@ def _has_at_most(levels: int, items: Sequence[_Item]) -> bool:
     return True
 
 
+def _are_grey(items: Sequence[_Item]) -> bool:
+    return all(
+        pixels is not None and (pixels.ndim == 2 or bool((pixels[..., :3] == pixels[..., :1]).all()))
+        for pixels in _first_images(items)
+    )
+
+
 def _first_images(items: Sequence[_Item]) -> Iterator[np.ndarray | None]:
     for item in items[:_IMAGES_LOOKED_AT]:
         rows = item.rows[:: len(item.rows) // _IMAGES_LOOKED_AT + 1]
@@ -132,11 +165,8 @@ def _pixels(stored: Stored) -> np.ndarray | None:
         return stored if isinstance(stored, np.ndarray) else None
     source = stored.path if isinstance(stored, File) else io.BytesIO(stored)
     try:
-        # JPEG is left out, because its losses give even a mask many values.
-        with (
-            pillow_limit_lifted(),
-            Image.open(source, formats=("PNG", "TIFF", "GIF", "BMP", "PPM", "WEBP")) as image,
-        ):
+        with pillow_limit_lifted(), Image.open(source, formats=_FORMATS) as image:
+            image.draft(None, (_DRAFT_SIDE, _DRAFT_SIDE))
             return np.asarray(image) if image.height * image.width <= _MOST_PIXELS else None
     except Exception:  # Decoders raise errors of every type. A damaged file is reported when it is read.
         return None

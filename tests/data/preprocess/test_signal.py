@@ -115,9 +115,10 @@ def test_the_pixel_sample_is_bounded_and_covers_the_whole_set():
 
 @pytest.mark.parametrize("colours", [1, 3])
 @pytest.mark.parametrize("options", [{}, {"metadata": None, "compression": "lzw"}, {"compression": "zstd"}])
-def test_a_band_marked_as_alpha_is_kept_even_if_it_saturates(tmp_path, colours, options):
+@pytest.mark.parametrize("saturated", [np.s_[0, :3], np.s_[::3, :]], ids=["a few pixels", "a third"])
+def test_a_band_marked_as_alpha_is_kept_even_if_it_saturates(tmp_path, colours, options, saturated):
     bands = levels(5, channels=colours + 1)
-    bands[:, 0, :3, -1] = 255
+    bands[:, *saturated, -1] = 255
     photometric = "rgb" if colours == 3 else "minisblack"
     saved(tmp_path, bands, "tif", photometric=photometric, extrasamples=["unassalpha"], **options)
     assert np.array_equal(load_images(tmp_path), first(bands))

@@ -74,7 +74,7 @@ def test_a_fourth_channel_is_alpha_only_if_it_looks_so(tmp_path):
     image = CELLS[0, :4].transpose(1, 2, 0).copy()
     tifffile.imwrite(tmp_path / "a.tif", image)  # as RGBA, unasked
     assert np.array_equal(load_images(tmp_path), CELLS[:1, :4])
-    image[0, :, 3] = 65535
+    image[:4, :, 3] = 65535
     tifffile.imwrite(tmp_path / "a.tif", image)
     assert load_images(tmp_path).shape == (1, 3, 6, 8)
 

@@ -83,12 +83,31 @@ def offered(refusal):
         ("{word}.bmp", "{word}.png", MASKS),
         ("photos/{word}.png", "annotations/{n}.png", MASKS),
         ("images/{n}.npy", "labels/{n}.npy", MASKS),
+        ("image_2/{n}.png", "disp_occ_0/{n}.png", OTHERS[:, :1]),
+        ("{n}.png", "{n}-dpt_large_512.png", OTHERS[:, :1]),
+        ("{n}_rgb.png", "{n}_d.png", OTHERS[:, :1]),
+        ("fg/{n}.png", "alpha/{n}.jpg", OTHERS[:, :1]),
+        ("{n}_young_x.png", "{n}_young_y.png", MASKS),
+        ("photo_moose{n}.png", "photo_moose{n}_m.png", MASKS),
     ],
 )
 def test_masks_are_refused_with_the_pattern_that_leaves_them_out(read, images, masks, content):
     with pytest.raises(InputError, match=re.escape(masks.format(n=0, word=WORDS[0]))) as refusal:
         read(named(images, IMAGES) | named(masks, content))
     assert read({}, **offered(refusal)[0]) == Make.pixels(IMAGES)
+
+
+def test_grey_scans_are_not_taken_for_the_masks_of_their_colour_labels(read):
+    with pytest.raises(InputError, match="exclude=b") as refusal:
+        read(named("a/{n}.png", IMAGES[:, :1]) | named("b/{n}.png", OTHERS // 64))
+    assert read({}, **offered(refusal)[0]) == Make.pixels(IMAGES[:, :1])
+
+
+def test_load_images_takes_the_column_that_its_refusal_asks_for(tmp_path):
+    np.savez(file := tmp_path / "both.npz", images=IMAGES, masks=OTHERS)
+    with pytest.raises(InputError, match=r"data\.column"):
+        freqdiff.load_images(file)
+    assert Make.pixels(freqdiff.load_images(file, column="images").numpy()) == Make.pixels(IMAGES)
 
 
 def test_masks_in_an_archive_of_their_own(read):
