@@ -31,7 +31,8 @@ def pool(tmp_path_factory):
 def perform(tmp_path):
     def perform(pool, *faults, placement=ONE_CORE, spec="white"):
         pool.placement, seen = placement, {}
-        runs = (Run(f"run-{n}", "trial", fault, n, parse_operator(spec), n) for n, fault in enumerate(faults))
+        numbered = enumerate(faults, start=0 if spec == "white" else 1)  # Trial 0 is the baseline's.
+        runs = (Run(f"run-{n}", "trial", fault, n, parse_operator(spec), n) for n, fault in numbered)
         pool.run(
             lambda placed: Faulty(tmp_path / "log", placed.settings),
             runs,
