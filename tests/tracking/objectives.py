@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from random import Random
 
 import pytest
 
@@ -12,7 +13,9 @@ HOSTILE = '<img src=x onerror="alert(1)"> [a](http://a.example) *b* @c www.d.exa
 
 
 def bowl(operator, seed):
-    return 10 + (getattr(operator, "alpha", 0) + 0.5) ** 2 + (seed + len(str(operator))) % 7 / 1e4
+    """Every power law beats white noise by far, so the verdict does not depend on which are proposed."""
+    level = 10 if operator.is_white else 5 + (operator.alpha + 0.5) ** 2
+    return level + Random(seed).random() + Random(f"{seed} {operator}").random() / 1000
 
 
 def stuck(operator, seed):

@@ -259,7 +259,7 @@ def test_a_failed_search_gives_its_cause_as_text_and_a_report_of_what_ran(jobs, 
     expect(description).to_contain_text(objectives.HOSTILE)
     assert not description.locator('img, em, a:not([href^="#"])').count()
     report = follow(page, "Report of what ran").frame_locator("iframe")
-    expect(report.get_by_role("row", name="trial 0: white")).to_contain_text("12.5")
+    expect(report.get_by_role("row", name="0 white")).to_contain_text("12.5")
     expect(report.get_by_text("It ended in an error")).to_contain_text(objectives.HOSTILE)
 
 

@@ -159,7 +159,7 @@ def test_an_error_is_shown_until_the_search_has_run_again(home, monkeypatch, cap
         failing.setattr("freqdiff.commands.search.Search._confirm", no_space)
         objectives.search(objectives.bowl, home)
     report = Path(re.search("Report of what ran: (.*)", capsys.readouterr().err)[1])
-    assert "trial 2: power_law" in report.read_text()
+    assert re.search(r">2</td>\s*<td[^>]*>power_law", report.read_text())
     assert "secret" not in report.read_text() + str(parents(Store.of(home))[0].data.tags)
     (home / "mlflow.db").unlink()  # The ledger holds the cause.
     export_search(store := Store.of(home), None, home / "export")
