@@ -59,7 +59,8 @@ def headline(result: "Result") -> str:
     best = best_challenger(result)
     if best.verdict != "better":
         return f"No operator has been shown to beat {best.rival_title}."
-    among = ", and has the best score of those that do" if len(result.duels) > 1 else ""
+    winners = sum(comparison.verdict == "better" for comparison in result.duels)
+    among = ", and has the best score of those that do" if winners > 1 else ""
     return f"{best.challenger.operator} beats {best.rival_title}{among}."
 
 

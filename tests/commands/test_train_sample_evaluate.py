@@ -38,7 +38,7 @@ def model(folder):
 def test_a_model_is_safetensors_and_versioned_json(model):
     assert {path.suffix for path in model.iterdir()} == {".json", ".safetensors", ".png"}
     versions = {path.name: json.loads(path.read_text())["version"] for path in model.glob("*.json")}
-    assert versions == {"model.json": 5, "operator.json": 3}
+    assert versions == {"model.json": 5, "operator.json": 4}
     assert str(freqdiff.load_operator(model)) == OPERATOR
 
 
