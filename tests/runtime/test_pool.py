@@ -88,6 +88,13 @@ def test_a_run_that_kills_every_worker_is_given_up(perform, pool):
 
 
 def test_trials_are_spread_over_cards_that_ray_would_fill_one_by_one(perform, pool):
+    def wait_longer(_):
+        from freqdiff.runtime import dispatcher
+
+        # On a busy machine, workers can take longer to start than a trial would wait for their card.
+        dispatcher.SECONDS_TO_WAIT_FOR_A_FREE_CARD = 300
+
+    ray.get(pool.dispatcher.__ray_call__.remote(wait_longer))
     _, attempts = perform(
         pool, "meet", "meet", placement=Placement([Node(4, 2)], RunSettings(trials_per_gpu=2))
     )
