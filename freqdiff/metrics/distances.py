@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-from torchmetrics.image.fid import FrechetInceptionDistance
-from torchmetrics.image.kid import poly_kernel
 
 NEIGHBOURS = 3
 PAIRS_AT_ONCE = 1 << 23  # 64 MB of float64
@@ -23,6 +21,8 @@ def fid(real: Tensor, fake: Tensor) -> float:
     """Return the Fréchet distance between Gaussians fitted to each set (Heusel et al., 2017)."""
     if min(len(real), len(fake)) < real.shape[1]:
         return _fid_of_few(real, fake)
+    from torchmetrics.image.fid import FrechetInceptionDistance  # This import takes a second.
+
     # Each worker scores alone, so syncing would wait for ranks that never call this.
     metric = FrechetInceptionDistance(_Precomputed(real.shape[1]), sync_on_compute=False).to(real.device)
     metric.update(real, real=True)
@@ -60,12 +60,16 @@ def precision_and_recall(real: Tensor, fake: Tensor) -> tuple[float, float]:
     return precise.double().mean().item(), recalled.double().mean().item()
 
 
+def _kernel(a: Tensor, b: Tensor) -> Tensor:
+    return (a @ b.T / a.shape[1] + 1) ** 3
+
+
 def _kernel_sum(a: Tensor, b: Tensor) -> float:
-    return sum(poly_kernel(a[rows], b).sum().item() for rows in _row_blocks(a, b))
+    return sum(_kernel(a[rows], b).sum().item() for rows in _row_blocks(a, b))
 
 
 def _mean_kernel_within(a: Tensor) -> float:
-    with_itself = torch.vmap(poly_kernel)(a[:, None], a[:, None]).sum().item()
+    with_itself = torch.vmap(_kernel)(a[:, None], a[:, None]).sum().item()
     return (_kernel_sum(a, a) - with_itself) / (len(a) * (len(a) - 1))
 
 

@@ -20,8 +20,8 @@ from freqdiff.user_code import UserFunction
 
 Images = Tensor | np.ndarray  # (N, C, H, W) as a data set stores them: uint8 pixels, or a float32 signal
 
-# A CPU is fastest when a batch's activations fit in its caches, while a GPU needs large batches.
-CPU_BATCH_PIXELS = 32 * 75 * 75
+# On a CPU, a batch must repay the reordering of the weights, and larger ones only take more memory.
+CPU_BATCH_PIXELS = 4 * 299 * 299
 GPU_BATCH_PIXELS = 64 * 299 * 299
 
 # A name identifies one verified weights file, so a worker can reuse a built network across trials.

@@ -9,6 +9,10 @@ from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 from torchvision.models.inception import BasicConv2d, Inception3
 
+NATIVE_PX = 299
+# Rounding in the first layers shifts whole flat regions alike, which the spatial mean cannot average away.
+FLOAT32_BLOCKS = 2
+
 
 class Inception(nn.Module):
     """The ImageNet network of torchvision and timm. Its 768 features are the spatial mean of Mixed_6e."""
@@ -21,7 +25,11 @@ class Inception(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         # These weights came from TensorFlow, so they expect inputs in [−1, 1], not ImageNet normalisation.
         x = F.interpolate(pixels / 127.5 - 1, self.input_px, mode="bilinear", antialias=True)
-        return self.blocks(x.contiguous(memory_format=torch.channels_last)).mean(dim=(2, 3))
+        x = self.blocks[:FLOAT32_BLOCKS](x.contiguous(memory_format=torch.channels_last))
+        # bf16 halves the time. A smaller input leaves too few positions to average its rounding over.
+        with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bf16() and self.input_px >= NATIVE_PX):
+            x = self.blocks[FLOAT32_BLOCKS:](x)
+        return x.mean(dim=(2, 3), dtype=torch.float32)
 
 
 class FidInception(nn.Module):
@@ -48,6 +56,10 @@ class FidInception768(FidInception):
     """The same graph as far as Mixed_6e, whose spatial mean torch-fidelity calls the `768` features."""
 
     last_block = "Mixed_6e"
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu.get_capabilities().get("avx512_bf16", False)
 
 
 def _blocks_through(last: str, weights: Mapping[str, Tensor]) -> nn.Sequential:

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
 from freqdiff.errors import InputError
-from freqdiff.metrics import extractors
+from freqdiff.metrics import extractors, inception
+from freqdiff.metrics.distances import fid
 from freqdiff.metrics.extractors import FeatureNetwork
 from freqdiff.metrics.weights import EXTRACTORS, input_size
 
@@ -30,6 +31,17 @@ def test_inception_is_timms_network_up_to_mixed_6e(inception_weights, random_ima
     network = FeatureNetwork.read("inception", 75, inception_weights)
     torch.testing.assert_close(network.features(images, CPU), expected, rtol=1e-3, atol=1e-4)
     assert max(network.weights).startswith("Mixed_6e")
+
+
+@pytest.mark.skipif(not inception.cpu_has_bf16(), reason="this CPU has no bf16")
+def test_bf16_keeps_inceptions_fid_even_against_float32_references(inception_weights, digits, monkeypatch):
+    network, real = FeatureNetwork.read("inception", 299, inception_weights), digits.test[:16]
+    faded = (0.8 * digits.train[:16]).astype(np.uint8)
+    rounded = network.features(faded, CPU).double()
+    monkeypatch.setattr(inception, "cpu_has_bf16", lambda: False)
+    references, exact = (network.features(images, CPU).double() for images in (real, faded))
+    assert not torch.equal(rounded, exact)
+    assert fid(references, rounded) == pytest.approx(fid(references, exact), rel=0.005)
 
 
 @pytest.mark.parametrize(("extractor", "layer"), [("inception-fid", "2048"), ("inception-fid-768", "768")])
