@@ -98,7 +98,8 @@ class Diffusion:
         self.recipe, self.bounded, self.clip = process.recipe, process.bounded, process.clip
         self.stock = process.stock
         clamps = self.bounded and self.clip == Clip() and kept is None
-        self.forgives_overshoot = process.trains_as_sampled and clamps and self.recipe.pixelwise
+        # Only our samplers can sample a recipe that is not stock, so its estimates are always clamped.
+        self.forgives_overshoot = clamps and (process.trains_as_sampled or not self.recipe.stock)
         self.data = Spectrum(*map(resident, (spectrum.mean, spectrum.axes, half_plane(spectrum.power))))
         self.sigma = resident(process.schedule.sigma)
         self.amplitudes = process.amplitudes().map(lambda w: resident(half_plane(w)))
@@ -116,6 +117,7 @@ class Diffusion:
             # The sampler clamps x̂_0, so overshooting a pure black or white pixel costs a sample nothing.
             # The best x̂_0 is unchanged, and a small network can reach it without speckling flat backgrounds.
             error = error.masked_fill((clean.abs() == 1) & (error * clean < 0), 0)
+        error = self.recipe.weighted(error, level)
         return (error if self.kept is None else filtered(error, self.kept)).square().mean()
 
     def start(self, white: Tensor, t: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from freqdiff.noise.schedule import Schedule
 
 Predictor = Callable[[Tensor, Tensor], Tensor]  # a network, called with images and their times
 
-LOG_SIGMA = -0.5, 1.3  # the mean and standard deviation of log σ in spectral training
+LOG_SIGMA = -1.0, 1.0  # the mean and standard deviation of log σ in spectral training
 TIME_PER_LOG_SIGMA = 4
 EDM_LOG_SIGMA = -1.2, 1.2  # P_mean and P_std
 # This many quantiles reach the rare, high noise levels at which a sampler starts.
-FINE_QUANTILES = 100_000
+QUANTILES = 100_000
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,19 @@ class Recipe(ABC):
     stock: ClassVar[bool] = False
     scheduler: ClassVar[str] = "DDPMScheduler"  # the class of a `--scheduler` config that names none
     continuous: ClassVar[bool] = True  # whether the network's time is a real number, and not a timestep
-    pixelwise: ClassVar[bool] = True  # whether `error` is a positive multiple of x_0 − x̂_0
     suggested_match: ClassVar[float] = 0.15  # the k of w = S^(k/2) that a search tries first
 
     @abstractmethod
     def error(self, predict: Predictor, clean: Tensor, noise: Tensor, level: Level) -> Tensor:
-        """Return the residual whose mean square is the training loss."""
+        """Return the network's error, as a positive multiple of x_0 − x̂_0 in each image."""
 
     @abstractmethod
     def estimate(self, predict: Predictor, x: Tensor, level: Level) -> Tensor:
         """Return x̂_0, the estimate of the clean images behind `x`."""
+
+    def weighted(self, error: Tensor, level: Level) -> Tensor:
+        """Return the residual whose mean square is the training loss."""
+        return error
 
     def schedule(self) -> Schedule:
         """Return the noise schedule to use when the user gives none."""
@@ -100,7 +103,7 @@ class Flow(Recipe):
 
     def timesteps(self, schedule: Schedule, among: range) -> Tensor:
         """Draw t, before any shift, from the logit-normal distribution of Esser et al. (2024)."""
-        t = _normal_quantiles(FINE_QUANTILES).sigmoid()
+        t = _normal_quantiles().sigmoid()
         return (t * len(schedule.alpha_bar)).long().clamp(among[0], among[-1])
 
     def _velocity(self, predict: Predictor, x: Tensor, level: Level) -> Tensor:
@@ -129,7 +132,7 @@ class EDM(Recipe):
         return Schedule.edm()
 
     def timesteps(self, schedule: Schedule, among: range) -> Tensor:
-        return _log_normal_timesteps(schedule, among, *EDM_LOG_SIGMA, FINE_QUANTILES)
+        return _log_normal_timesteps(schedule, among, *EDM_LOG_SIGMA)
 
     def _parts(self, predict: Predictor, x: Tensor, level: Level) -> tuple[Tensor, Tensor, Tensor]:
         """Return c_skip·x, c_out and the network's output, whose sign diffusers flips for v prediction."""
@@ -150,20 +153,31 @@ class Spectral(Recipe):
     the network's target has unit variance at every frequency and noise level.
     """
 
-    pixelwise = False
     suggested_match = 0.5  # Data-matched noise helps only under a recipe that accounts for it.
 
     def error(self, predict: Predictor, clean: Tensor, noise: Tensor, level: Level) -> Tensor:
-        linear, spread, answer = _parts(predict, clean + level.sigma * noise, level)
-        target = (_coefficients(clean - level.data.mean, level) - linear) / spread
-        return torch.fft.irfft2(answer - target, s=clean.shape[-2:])
+        return clean - self.estimate(predict, clean + level.sigma * noise, level)
+
+    def weighted(self, error: Tensor, level: Level) -> Tensor:
+        # Whitening the error fully would spend a small network on faint frequencies, so this goes halfway.
+        spread = _linear_error(level)
+        overall = spread.square().mean((1, 2, 3), keepdim=True).sqrt()
+        return torch.fft.irfft2(_coefficients(error, level) * (spread * overall).rsqrt(), s=error.shape[-2:])
 
     def estimate(self, predict: Predictor, x: Tensor, level: Level) -> Tensor:
-        linear, spread, answer = _parts(predict, x, level)
-        return level.data.mean + _image(linear + spread * answer, level)
+        signal, coefficients = level.data.power, _coefficients(x - level.data.mean, level)
+        total = signal + (level.sigma * level.weights) ** 2
+        # Raw x is dominated by low frequencies and noise. So the network's input is half whitened, and each
+        # frequency is scaled by the square root of its share of signal.
+        emphasis = (signal / total).sqrt() * total**-0.25
+        emphasis = emphasis * (emphasis**2 * total).mean((1, 2, 3), keepdim=True).rsqrt()
+        time = TIME_PER_LOG_SIGMA * level.sigma.log().flatten()
+        answer = predict(_image(emphasis * coefficients, level), time).to(x.dtype)
+        correction = _linear_error(level) * _coefficients(answer, level)
+        return level.data.mean + _image(signal / total * coefficients + correction, level)
 
     def timesteps(self, schedule: Schedule, among: range) -> Tensor:
-        return _log_normal_timesteps(schedule, among, *LOG_SIGMA, 1000)
+        return _log_normal_timesteps(schedule, among, *LOG_SIGMA)
 
 
 RECIPES: dict[str, type[Recipe]] = {"ddpm": DDPM, "edm": EDM, "flow": Flow, "spectral": Spectral}
@@ -178,30 +192,18 @@ def _root_alpha_bar(level: Level) -> Tensor:
     return (1 + level.sigma**2).rsqrt()
 
 
-def _normal_quantiles(count: int) -> Tensor:
-    return torch.special.ndtri((torch.arange(count) + 0.5) / count)
+def _normal_quantiles() -> Tensor:
+    return torch.special.ndtri((torch.arange(QUANTILES) + 0.5) / QUANTILES)
 
 
-def _log_normal_timesteps(
-    schedule: Schedule, among: range, mean: float, deviation: float, count: int
-) -> Tensor:
-    return schedule.nearest(mean + deviation * _normal_quantiles(count)).clamp(among[0], among[-1])
+def _log_normal_timesteps(schedule: Schedule, among: range, mean: float, deviation: float) -> Tensor:
+    return schedule.nearest(mean + deviation * _normal_quantiles()).clamp(among[0], among[-1])
 
 
-def _parts(predict: Predictor, x: Tensor, level: Level) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the linear estimate, its error's deviation and the network's output, as Fourier coefficients."""
+def _linear_error(level: Level) -> Tensor:
+    """Return the deviation of the best linear denoiser's error at each frequency."""
     signal, noise = level.data.power, (level.sigma * level.weights) ** 2
-    coefficients, total = _coefficients(x - level.data.mean, level), signal + noise
-    # Raw x is dominated by low frequencies and noise. So the network's input is half whitened, and each
-    # frequency is scaled by the square root of its share of signal.
-    emphasis = (signal / total).sqrt() * total**-0.25
-    emphasis = emphasis * (emphasis**2 * total).mean((1, 2, 3), keepdim=True).rsqrt()
-    answer = predict(_image(emphasis * coefficients, level), TIME_PER_LOG_SIGMA * level.sigma.log().flatten())
-    return (
-        signal / total * coefficients,
-        (signal * noise / total).sqrt(),
-        _coefficients(answer.to(x.dtype), level),
-    )
+    return (signal * noise / (signal + noise)).sqrt()
 
 
 def _coefficients(images: Tensor, level: Level) -> Tensor:

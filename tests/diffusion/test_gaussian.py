@@ -11,7 +11,7 @@ from freqdiff.data.bands import to_pixels
 from freqdiff.data.spectrum import Spectrum
 from freqdiff.diffusion.diffusers_compat import PREDICTIONS
 from freqdiff.diffusion.process import CLEAN_SNR, DROWNED_SNR, Process
-from freqdiff.diffusion.recipes import DDPM, EDM, RECIPES, Flow
+from freqdiff.diffusion.recipes import DDPM, EDM, RECIPES, Flow, Spectral
 from freqdiff.diffusion.samplers import SAMPLERS
 from freqdiff.noise.families import FAMILIES
 from freqdiff.noise.grid import cycles_per_pixel
@@ -210,6 +210,28 @@ def test_training_as_sampled_forgives_only_what_the_clamp_removes(gaussian, reci
     counted = [loss(-1.0, -0.5), loss(0.75, 1.25), loss(1.0, 1.5, bounded=False)]
     assert counted == pytest.approx([loss(1.0, 1.5, trains_as_sampled=False)] * 3, rel=1e-4)
     assert min(counted) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("mean", "bounded", "counts"), [(1.5, True, False), (0.5, True, True), (1.5, False, True)]
+)
+def test_spectral_forgives_overshoot_under_every_preset(mean, bounded, counts):
+    # With almost no variance in the data, an untrained network's estimate is the mean image.
+    flat = Spectrum(torch.full((1, *SIZE), mean), torch.eye(1), torch.full((1, *SIZE), 1e-4))
+    diffusion = Process(White(), flat, recipe=Spectral(), bounded=bounded).on("cpu")
+    white_image = torch.ones(1, 1, *SIZE)
+    loss = diffusion.loss(lambda x, t: 0 * x, white_image, 0 * white_image, torch.tensor([300]))
+    assert (loss > 0) == counts
+
+
+def test_spectral_weighs_each_frequency_halfway_to_the_linear_denoisers_error(gaussian):
+    level = Process(White(), gaussian, recipe=Spectral()).on("cpu").level(torch.tensor([300]))
+    impulse = torch.zeros(1, 3, *SIZE)
+    impulse[0, :, 0, 0] = gaussian.axes.sum(1)  # Its coefficients are 1 along every colour axis.
+    weights = torch.fft.rfft2(Spectral().weighted(impulse, level)).abs() ** 2
+    linear_error = (1 / level.data.power + level.sigma**-2) ** -0.5
+    expected = 1 / (linear_error * linear_error.square().mean().sqrt())
+    torch.testing.assert_close(weights, expected, rtol=1e-3, atol=0)
 
 
 def test_measuring_recovers_a_known_spectrum(gaussian):
