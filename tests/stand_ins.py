@@ -26,8 +26,8 @@ def without_ray(monkeypatch, task=None):
     done = []
 
     class Recording(Pool):
-        def _attempt(self, real, runs, listen, at_once):
-            return super()._attempt(task or real, (done.append(run) or run for run in runs), listen, at_once)
+        def _attempt(self, real, runs, *rest):
+            return super()._attempt(task or real, (done.append(run) or run for run in runs), *rest)
 
         def _call(self, function, copies):
             return [PACE] if task else super()._call(function, copies)

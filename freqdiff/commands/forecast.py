@@ -19,7 +19,7 @@ from freqdiff.tuning.budget import Phase
 from freqdiff.tuning.confirmation import DRIVER_SECONDS_A_RUN
 
 MOST_PROBES_AT_ONCE = 8
-SECONDS_A_PHASE = 3  # for starting a Tune experiment
+SECONDS_TO_START_TUNE = 3
 SECONDS_TO_CLOSE = 5  # for the report and the record
 
 
@@ -89,7 +89,7 @@ class Forecast:
         total = float(SECONDS_TO_CLOSE)
         for phase in phases:
             waves = math.ceil(phase.runs / min(phase.at_once, placement.slots))
-            total += SECONDS_A_PHASE + waves * self.run_seconds(phase)
+            total += waves * self.run_seconds(phase) + (0 if phase.split == "test" else SECONDS_TO_START_TUNE)
         # On one machine the driver computes the reference features, with all of the trials' cores.
         sharers = 1 if placement.gpus or placement.address else placement.slots
         references = sum(map(self.references_for, {phase.split for phase in phases}))

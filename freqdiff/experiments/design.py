@@ -111,7 +111,7 @@ class Experiment(ABC):
 
 @dataclass(frozen=True)
 class TasksByGroup:
-    """Sends each run to its condition's task, so all share one Ray Tune experiment and no worker idles."""
+    """Sends each run to its condition's task, so all share one phase and no worker idles."""
 
     tasks: Mapping[str, Task]
 

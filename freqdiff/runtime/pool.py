@@ -1,10 +1,10 @@
-"""Where trials run: in this process, or through Ray Tune on Ray Train's workers."""
+"""Where trials run: in this process, or on Ray Train's workers."""
 
 import pickle
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
@@ -53,9 +53,19 @@ class Pool(ExitStack):
         super().__init__()
         self.placement, self.batch, self.log = placement, batch, log
 
-    def run(self, task_for: TaskFor, runs: Iterator[Run], listen: Listen, at_once: int = 1) -> None:
-        """Call the task's `trial` on each run, `at_once` at a time, and pass its reports to `listen`."""
-        while setback := self._attempt(task_for(self.placement), runs, listen, at_once):
+    def run(
+        self,
+        task_for: TaskFor,
+        runs: Iterator[Run],
+        listen: Listen,
+        at_once: int = 1,
+        searching: bool = False,
+    ) -> None:
+        """Call the task's `trial` on each run, `at_once` at a time, and pass its reports to `listen`.
+
+        `searching` says that each run is proposed from the results of those before it.
+        """
+        while setback := self._attempt(task_for(self.placement), runs, listen, at_once, searching):
             self._adapt(setback.crash, sharing=self.placement.sharing(at_once))
             runs = chain(setback.unfinished, runs)
 
@@ -99,7 +109,9 @@ class Pool(ExitStack):
                 "one trial alone does not fit in GPU memory: use smaller images or a smaller network."
             )
 
-    def _attempt(self, task: Any, runs: Iterator[Run], listen: Listen, at_once: int) -> Setback | None:
+    def _attempt(
+        self, task: Any, runs: Iterator[Run], listen: Listen, at_once: int, searching: bool
+    ) -> Setback | None:
         """Run trials until they are done, or until a crash calls for another placement."""
         for run in runs:
             listen(Report(run))
@@ -120,7 +132,7 @@ class Pool(ExitStack):
 
 
 class RayPool(Pool):
-    """Ray Tune schedules the trials, and Ray Train's workers, which last as long as the pool, run them."""
+    """Ray Tune schedules a search's trials. Ray Train's workers run them, and last as long as the pool."""
 
     def __init__(self, placement: Placement, batch: int, log: Path) -> None:
         super().__init__(placement, batch, log)
@@ -155,7 +167,9 @@ class RayPool(Pool):
             self.enter_context(releasing_reservations())
             self.callback(ray.kill, self.dispatcher)
 
-    def _attempt(self, task: Any, runs: Iterator[Run], listen: Listen, at_once: int) -> Setback | None:
+    def _attempt(
+        self, task: Any, runs: Iterator[Run], listen: Listen, at_once: int, searching: bool
+    ) -> Setback | None:
         self.expect(at_once)
         import ray
 
@@ -165,7 +179,9 @@ class RayPool(Pool):
             self.workdir = Workdir(self.workdir.folder, f".freqdiff-{uuid.uuid4().hex}")
             self.enter_context(self.workdir.marked())
         searcher = RunSearcher(runs, listen, self.dispatcher, self._remediable)
-        self._tune(ray.put((self.workdir, task)), searcher, min(at_once, self.placement.slots))
+        # Tune starts a process for each slot, which takes seconds that a fixed list of runs need not spend.
+        schedule = self._tune if searching else self._hand_out
+        schedule(ray.put((self.workdir, task)), searcher, min(at_once, self.placement.slots))
         return Setback(searcher.setback, list(searcher.again)) if searcher.setback else None
 
     def _call(self, function: Callable[[], Any], copies: int) -> list[Any]:
@@ -182,6 +198,26 @@ class RayPool(Pool):
     @cached_property
     def _watchdog(self) -> Callable[[], None]:
         return AutoscalerWatchdog(self.placement).check if self.placement.address else lambda: None
+
+    def _hand_out(self, task: Any, searcher: "RunSearcher", at_once: int) -> None:
+        import ray
+
+        from freqdiff.runtime.searcher import TICK_SECONDS
+
+        pending: dict[Any, str] = {}
+        while True:
+            while len(pending) < at_once and isinstance(
+                config := searcher.suggest(key := uuid.uuid4().hex), dict
+            ):
+                pending[self.dispatcher.perform.remote([task], config["run"])] = key
+            if not pending:
+                return
+            for ended in ray.wait(list(pending), timeout=TICK_SECONDS)[0]:
+                with suppress(ray.exceptions.RayError):  # The searcher reports a run that has no result.
+                    searcher.on_trial_result(pending[ended], {"ending": ray.get(ended)})
+                searcher.on_trial_complete(pending.pop(ended))
+            searcher.collect_progress()
+            self._watchdog()
 
     def _tune(self, task: Any, searcher: "RunSearcher", at_once: int) -> None:
         from ray import tune

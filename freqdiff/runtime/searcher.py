@@ -1,4 +1,4 @@
-"""The driver's side of a Tune experiment: handing out runs and retrying them."""
+"""The driver's side of a phase, as a Tune searcher: handing out runs and retrying them."""
 
 import pickle
 import time

@@ -29,7 +29,7 @@ def pool(tmp_path_factory):
 
 @pytest.fixture
 def perform(tmp_path):
-    def perform(pool, *faults, placement=ONE_CORE, spec="white"):
+    def perform(pool, *faults, placement=ONE_CORE, spec="white", searching=False):
         pool.placement, seen = placement, {}
         numbered = enumerate(faults, start=0 if spec == "white" else 1)  # Trial 0 is the baseline's.
         runs = (Run(f"run-{n}", "trial", fault, n, parse_operator(spec), n) for n, fault in numbered)
@@ -38,6 +38,7 @@ def perform(tmp_path):
             runs,
             lambda report: seen.update({report.run.name: report.run}),
             at_once=min(2, len(faults)),
+            searching=searching,
         )
         return list(seen.values()), [line.split() for line in (tmp_path / "log").read_text().splitlines()]
 
@@ -45,7 +46,7 @@ def perform(tmp_path):
 
 
 def test_one_train_worker_runs_every_trial_of_every_phase_and_outlives_an_error(perform, pool):
-    runs, _ = perform(pool, "", "", "error", "")
+    runs, _ = perform(pool, "", "", "error", "", searching=True)
     assert [run.state for run in runs] == ["complete", "complete", "failed", "complete"]
     assert runs[2].error == "ValueError: no such luck"
     _, attempts = perform(pool, "")
@@ -58,25 +59,25 @@ def test_one_train_worker_runs_every_trial_of_every_phase_and_outlives_an_error(
 
 
 def test_operators_that_fail_do_not_end_a_search_while_white_noise_trains(perform, pool):
-    runs, _ = perform(pool, "error", "error", "error", "", spec="power_law:alpha=-1")
+    runs, _ = perform(pool, "error", "error", "error", "", spec="power_law:alpha=-1", searching=True)
     assert [run.state for run in runs] == ["failed"] * 3 + ["complete"]
 
 
 @pytest.mark.parametrize(
-    ("faults", "message"),
+    ("faults", "searching", "message"),
     [
-        (["large"], "does not fit in GPU memory: use smaller images"),
-        (["disk", ""], "the disk is full"),
-        (["error"] * 99, "3 runs in a row failed, the last with ValueError: no such luck"),
+        (["large"], False, "does not fit in GPU memory: use smaller images"),
+        (["disk", ""], True, "the disk is full"),
+        (["error"] * 99, False, "3 runs in a row failed, the last with ValueError: no such luck"),
     ],
 )
-def test_hopeless_work_ends_with_the_cause(perform, pool, faults, message):
+def test_hopeless_work_ends_with_the_cause(perform, pool, faults, searching, message):
     with pytest.raises(FreqdiffError, match=message):
-        perform(pool, *faults)
+        perform(pool, *faults, searching=searching)
 
 
 def test_a_failing_compiler_is_done_without(perform, pool, capsys):
-    runs, _ = perform(pool, *["compiler"] * 3)
+    runs, _ = perform(pool, *["compiler"] * 3, searching=True)
     assert [run.state for run in runs] == ["complete"] * 3
     assert capsys.readouterr().err.count("Going on without the compiler") == 1
 
