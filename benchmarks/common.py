@@ -1,11 +1,16 @@
 """What several benchmarks share."""
 
 import csv
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from multiprocessing import get_context
+
+import torch
 
 from freqdiff.commands.request import Request
 from freqdiff.runtime.cluster import Node
-from freqdiff.runtime.placement import Placement
+from freqdiff.runtime.placement import Placement, this_machine
+from freqdiff.system import keep_freed_memory
 
 
 def quick_request(dataset, settings):
@@ -27,3 +32,13 @@ def resumed_csv(path, columns, key_columns):
 
 def on_one_core(settings):
     return Placement([Node(1)], settings.run)
+
+
+def process_pool():
+    """Return a pool with a process for each core, each set up as a search's workers are."""
+    return ProcessPoolExecutor(this_machine().cores, get_context("spawn"), initializer=as_a_worker)
+
+
+def as_a_worker():
+    torch.set_num_threads(1)
+    keep_freed_memory()

@@ -1,19 +1,21 @@
-"""Each command and Python function on small and large inputs, beside a peer where there is one.
+"""Each command on small and large inputs, timed to its exit beside a peer.
 
-    python -m benchmarks.entry_points
+    python -m benchmarks.entry_points [--earlier CHECKOUT]
 
-The images are generated: colour noise with a photograph's spectrum. Commands are timed to their exit, and
-functions in a process that has called them once.
+The peer is a script of stock parts. Where there is none, it is the same command in CHECKOUT. The images are
+generated: colour noise with a photograph's spectrum.
 """
 
+import argparse
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
-from contextlib import redirect_stdout, suppress
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from urllib.request import urlopen
@@ -21,38 +23,26 @@ from urllib.request import urlopen
 import numpy as np
 import psutil
 import torch
-from diffusers import UNet2DModel
 
 import freqdiff
 from benchmarks.rivals import stock_recipe
-from benchmarks.stock.trial import Judge, PowerLawNoise, sample
+from benchmarks.stock.trial import new_unet
 from benchmarks.timed import run_timed
 from freqdiff.settings.presets import preset_settings
 from freqdiff.system import ending_new_children
-from freqdiff.terminal import console
 from freqdiff.tracking.store import NO_OUTSIDE_REQUESTS
 from freqdiff.tracking.ui import HOST, free_port
 
-INPUTS = {"3,000 at 32 px": (3000, 32), "30,000 at 32 px": (30_000, 32), "3,000 at 128 px": (3000, 128)}
-PIXELS_SAMPLED, IMAGES_SCORED = 128 * 32 * 32, 300
-FREQDIFF = [sys.executable, "-m", "freqdiff"]
-BRIEF = {"train.steps": 2, "eval.samples": 8, "eval.steps": 2, "confirm.seeds": 0, "search.trials": 2}
+INPUTS = {"3,000 at 32 px": (3000, 32), "6,000 at 96 px": (6000, 96)}
+PIXELS_SAMPLED = 144 * 32 * 32
+FREQDIFF = [sys.executable, "-P", "-m", "freqdiff"]
+QUICK = preset_settings("quick")
+BRIEF = "train.steps=2", "eval.samples=8", "eval.references=8", "confirm.seeds=0", "search.trials=2"
 
 
 def row(what, ours, peer=None, unit="s"):
     beside = f"{peer:.3g} {unit} | {peer / ours:.2f}×" if peer else " | "
     print(f"| {what} | {ours:.3g} {unit} | {beside} |", flush=True)
-
-
-def seconds(function):
-    with redirect_stdout(None):
-        return timeit.timeit(function, number=1)
-
-
-def command(*arguments, settings=None):
-    return run_timed(
-        [*FREQDIFF, *arguments, *(f"--set={k}={v}" for k, v in (settings or {}).items())]
-    ).seconds
 
 
 def noise():
@@ -72,50 +62,51 @@ def write_images(path, count, size):
     return path
 
 
-def on_images(name, count, size, folder):
-    data = write_images(folder / "data.npy", count, size)
-    others = write_images(folder / "others.npy", IMAGES_SCORED, size)
-    whole, model, drawn = (
-        {"data.limit": count, "data.size": size},
-        folder / "model",
-        PIXELS_SAMPLED // size**2,
-    )
-    place = "--dataset", data, "--home", folder / "home"
+def commands_of(checkout, folder, size):
+    """Return a function that times a command of this checkout, with a cache and a home of its own."""
+
+    def seconds(command, *arguments, settings=()):
+        flags = ["--home", folder / "home"] if command in ("search", "train") else []
+        flags += [f"--set=data.size={size}"] if "--dataset" in arguments else []
+        flags += [f"--set={assignment}" for assignment in settings]
+        variables = {"PYTHONPATH": str(checkout), "FREQDIFF_CACHE": str(folder / "cache")}
+        return run_timed([*FREQDIFF, command, *arguments, *flags], variables).seconds
+
+    return seconds
+
+
+def stock_script(recipe, folder, *arguments):
+    (path := folder / "recipe.json").write_text(json.dumps(asdict(recipe)))
+    return run_timed([sys.executable, "-m", "benchmarks.stock.scripts", path, *arguments]).seconds
+
+
+def on_images(name, count, size, folder, earlier):
+    data = "--dataset", write_images(folder / "data.npy", count, size)
+    checkouts = filter(None, [Path(freqdiff.__file__).parents[1], earlier])
+    ours, *_ = releases = [commands_of(path, folder / str(n), size) for n, path in enumerate(checkouts)]
     for cache in "cold", "warm":
-        row(f"`inspect`, {name}, {cache}", command("inspect", *place, settings=whole))
-    row(
-        f"`inspect()`, {name}", min(seconds(lambda: freqdiff.inspect(data, settings=whole)) for _ in range(2))
-    )
-    training = "train", *place, "--operator", "power_law:alpha=-0.3", "--out", model
-    row(f"`train` for 2 steps, {name}", command(*training, settings=whole | BRIEF))
-    row(
-        f"`evaluate` {IMAGES_SCORED} images, {name}",
-        command("evaluate", others, "--dataset", data, settings=whole),
-    )
-    quick = preset_settings("quick")
-    recipe, real = stock_recipe(quick, 3), freqdiff.load_images(data)[: quick.eval.references]
-    score = partial(freqdiff.evaluate, others, data, settings=whole)
-    judge = Judge(recipe, real)  # with the real images' statistics, as our cache has them
-    peer = seconds(lambda: judge.score(freqdiff.load_images(others)))
-    row(f"`evaluate()`, {name}; peer torchmetrics", min(seconds(score) for _ in range(2)), peer)
-    steps = {"eval.steps": quick.eval.steps}
+        row(f"`inspect`, {name}, {cache} cache", *(release("inspect", *data) for release in releases))
+    searches = [
+        partial(release, "search", *data, "--family=power_law", settings=BRIEF) for release in releases
+    ]
+    row(f"`search` of 2 trials of 2 steps, {name}", *(search() for search in searches))
+    row(f"`search` again, finished, {name}", *(search() for search in searches))
+
+    drawn, steps = PIXELS_SAMPLED // size**2, QUICK.eval.confirmation_steps
+    recipe = stock_recipe(QUICK, 3, size=(size, size), samples=drawn, sampler_steps=steps)
+    new_unet(recipe).save_pretrained(folder / "unet")
+    ours("train", *data, "--operator=power_law:alpha=-0.3", "--out", folder / "model", settings=BRIEF)
     row(
         f"`sample` {drawn}, {name}",
-        command("sample", model, "-n", drawn, "--out", folder / "png", settings=steps),
+        ours("sample", folder / "model", "-n", drawn, "--out", folder / "ours"),
+        stock_script(recipe, folder, "sample", folder / "unet", size, folder / "theirs"),
     )
-    unet, shaped = UNet2DModel.from_config(recipe.unet).eval(), PowerLawNoise(-0.3, 1, size, "cpu")
-    peer = seconds(lambda: sample(replace(recipe, samples=drawn), unet, shaped, (3, size, size)))
-    freqdiff.sample(model, 1)
-    row(
-        f"`sample()` {drawn}, {name}; peer DDIM 50",
-        seconds(lambda: freqdiff.sample(model, drawn, settings=steps)),
-        peer,
-    )
-    command("search", *place, "--family", "power_law", settings=whole | BRIEF)
-    row(
-        f"`search` again, finished, {name}",
-        command("search", *place, "--family", "power_law", settings=whole | BRIEF),
-    )
+
+    real = write_images(folder / "real.npy", QUICK.eval.references, size)
+    others = write_images(folder / "others.npy", QUICK.eval.samples, size)
+    peer = stock_script(stock_recipe(QUICK, 3), folder, "evaluate", real, others)
+    for cache in "cold", "warm":
+        row(f"`evaluate` {QUICK.eval.samples}, {name}, {cache} cache", ours("evaluate", others, *data), peer)
 
 
 def until_it_serves(*arguments):
@@ -134,16 +125,17 @@ def until_it_serves(*arguments):
 
 
 def main():
-    console.quiet = True
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--earlier", type=Path, metavar="CHECKOUT")
+    earlier = parser.parse_args().earlier
     print("| Entry point | Ours | Peer | Peer over ours |\n|---|---|---|---|")
     noise()
-    row("`--help`", command("--help"))
+    row("`--help`", run_timed([*FREQDIFF, "--help"]).seconds)
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["FREQDIFF_CACHE"] = f"{scratch}/cache"
         for name, (count, size) in INPUTS.items():
             (folder := Path(scratch, f"{count}x{size}")).mkdir()
-            on_images(name, count, size, folder)
-        home = folder / "home"
+            on_images(name, count, size, folder, earlier and earlier.absolute())
+        home = folder / "0" / "home"
         stock = sys.executable, "-m", "mlflow", "ui", "--backend-store-uri", f"sqlite:///{home}/mlflow.db"
         row(
             "`ui`, until it answers; peer `mlflow ui`",

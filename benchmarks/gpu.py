@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from diffusers import UNet2DModel
 
 from benchmarks.rivals import ALPHA, stock_recipe
-from benchmarks.stock.trial import Judge, PowerLawNoise, sample
+from benchmarks.stock.judge import Judge
+from benchmarks.stock.trial import PowerLawNoise, new_unet, sample
 from benchmarks.throughput import our_trainer, race_training, seconds_of
 from freqdiff.data.bands import to_pixels, to_signal
 from freqdiff.data.dataset import prepare
@@ -73,9 +73,10 @@ def race_evaluation(trainer, settings, dataset, data_dir):
     real = np.asarray(dataset.validation[: scoring.references])
     network = FeatureNetwork.read("inception", scoring.input_px, find_weights("inception", data_dir))
     scorer = Scorer.build(network, real, f"{dataset.fingerprint}/benchmark", use_gpu=device.type == "cuda")
-    recipe = stock_recipe(settings, shape[0], data_dir, shape[1:], device=device.type)
+    like_ours = {"prediction": "epsilon", "solver": "dpmsolver++"}
+    recipe = stock_recipe(settings, shape[0], data_dir, shape[1:], device=device.type, **like_ours)
     judge, noise = Judge(recipe, torch.tensor(real)), PowerLawNoise(ALPHA, 1, shape[-1], device)
-    unet = UNet2DModel.from_config(recipe.unet).to(device).eval()
+    unet = new_unet(recipe).eval()
     unet.load_state_dict(trainer.ema.network.unet.state_dict())
     model = replace(trainer.ema, compiled=settings.run.compile and device.type == "cuda")
 
@@ -85,13 +86,7 @@ def race_evaluation(trainer, settings, dataset, data_dir):
     def stock(**changes):
         return judge.score(sample(replace(recipe, **changes), unet, noise, shape))
 
-    sides = {
-        "freqdiff": ours,
-        "stock": stock,
-        f"stock, DPM-Solver at {scoring.steps} steps": lambda: stock(
-            sampler="dpm_solver", sampler_steps=scoring.steps
-        ),
-    }
+    sides = {"freqdiff": ours, "stock": stock}
     print(f"\n| {scoring.samples:,} samples | Seconds | Over ours | FID | KID |\n|---|---|---|---|---|")
     ours(steps=2), stock(sampler_steps=2)  # This compiles, and loads each side's kernels and solvers.
     results = {name: seconds_of(evaluate, device) for name, evaluate in sides.items()}

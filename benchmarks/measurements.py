@@ -7,15 +7,12 @@ Rows that FILE.csv has are not measured again, so the command resumes. `benchmar
 
 import argparse
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.common import on_one_core, quick_request, resumed_csv
+from benchmarks.common import on_one_core, process_pool, quick_request, resumed_csv
 from freqdiff.noise.serialization import parse_operator
-from freqdiff.runtime.placement import this_machine
 from freqdiff.settings.presets import preset_settings
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.records import Run, derive_seed
@@ -61,7 +58,7 @@ def main():
     prepared(given.dataset).scorer("test")  # cached once, before the workers start
     with (
         resumed_csv(given.out, ["data", "operator", "seed", "steps", "fid"], 4) as (append, done),
-        ProcessPoolExecutor(this_machine().cores, get_context("spawn")) as pool,
+        process_pool() as pool,
     ):
         jobs = [
             pool.submit(measure, given.dataset, spec, number, steps)

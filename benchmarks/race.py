@@ -1,6 +1,8 @@
-"""freqdiff beside the same work from stock parts, on the CPU under `quick`. It prints the ratios.
+"""freqdiff beside a tuned rival from stock parts, on the CPU under `quick`. It prints the ratios.
 
-python -m benchmarks.race [--only trial|search] [--dataset NAME|PATH] [--set KEY=VALUE]
+    python -m benchmarks.race --folder DIR [--dataset NAME|PATH] [--only tuning|step|quality|search]
+
+The rival's tuning and pilot runs are kept in DIR, so they are done once.
 """
 
 import argparse
@@ -9,153 +11,210 @@ import os
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from bisect import bisect_left
 from dataclasses import asdict, replace
-from multiprocessing import get_context
+from functools import cache, cached_property
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 import torch
 
-from benchmarks.common import on_one_core, quick_request
-from benchmarks.rivals import ALPHA, OURS, stock_recipe
-from benchmarks.stock.trial import Judge, run_trial
+from benchmarks.common import on_one_core, process_pool, quick_request
+from benchmarks.rivals import ALPHA, CHOICES, OURS, pilot, seeds_needed, stock_recipe, tuned
+from benchmarks.stock.trial import PowerLawNoise, Training
+from benchmarks.throughput import our_trainer
 from benchmarks.timed import run_timed
-from freqdiff.noise.families import PowerLaw
+from freqdiff import White
+from freqdiff.metrics.significance import ErrorRates
+from freqdiff.runtime.placement import this_machine
 from freqdiff.runtime.ray_compat import home_without_cloud_probe
-from freqdiff.settings.presets import parse_assignments
-from freqdiff.system import keep_freed_memory
+from freqdiff.settings.presets import from_preset, parse_assignments
 from freqdiff.tracking.ledger import Ledger
 from freqdiff.training.checkpoints import Checkpoints
 from freqdiff.training.records import Run
 
-
-def prepared(given, **changes):
-    request = quick_request(given.dataset, parse_assignments(given.set) | changes)
-    return request.prepare(), request.placement.slots
-
-
-def rivals(data):
-    stock = stock_recipe(
-        data.settings, data.dataset.train.shape[1], evaluations=data.settings.run.evaluations
-    )
-    solver = replace(stock, sampler="dpm_solver", sampler_steps=data.settings.eval.steps)
-    return {"stock": stock, f"stock, DPM-Solver at {solver.sampler_steps} steps": solver}
+WIDER = {"network.widths": [32, 64, 64], "network.groups": 8, "network.attention": 1}
+STEP_SHAPES = {  # channels, side and settings
+    "`quick`, grey, 32 px, batch 16": (1, 32, {}),
+    "Colour, 64 px, batch 8": (3, 64, {"train.batch": 8}),
+    "Colour, 24 px, batch 64": (3, 24, {"train.batch": 64}),
+    "Widths 32, 64, 64, attention, batch 8": (3, 32, WIDER | {"train.batch": 8}),
+}
+STEP_ROUNDS, STEPS_A_ROUND = 9, 4
+SHARES_OF_STEPS = [2 ** (-half / 2) for half in range(6, -1, -1)]
+QUALITY_SEEDS = 4
 
 
-def our_trial(given, seed):
-    with tempfile.TemporaryDirectory() as folder:
-        data = prepared(given, **{"run.evaluations": 1})[0]
-        task = data.task("validation", Checkpoints(folder), on_one_core(data.settings))
-        task.evaluators[""].scorer.score(task.images[:2])  # builds Inception, as the rival's Judge has
-        start = time.perf_counter()
-        *_, ending = task.trial(Run("trial", "trial", "", 0, PowerLaw(ALPHA), seed))
-        return time.perf_counter() - start, ending.run.final("fid")
+class Race:
+    def __init__(self, dataset, changes, folder, pool):
+        self.dataset, self.assignments, self.pool = dataset, changes, pool
+        self.changes = parse_assignments(changes)
+        self.data = quick_request(dataset, self.changes).prepare()
+        self.settings, images = self.data.settings, self.data.dataset
+        self.images = folder / self.data.protocol.name / "images.npz"
+        self.images.parent.mkdir(parents=True, exist_ok=True)
+        real = {
+            split: getattr(images, split)[: self.settings.eval.references] for split in ("validation", "test")
+        }
+        np.savez(self.images, train=images.train, **real)
 
+    @cached_property
+    def recipe(self):
+        channels, *size = self.data.dataset.train.shape[1:]
+        return tuned(stock_recipe(self.settings, channels, size=size), self.images, self.pool)
 
-def stock_trial(recipe, images, seed):
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    with np.load(images) as data:
-        train, judge = torch.tensor(data["train"]), Judge(recipe, torch.tensor(data["validation"]))
-    start = time.perf_counter()
-    (scores,) = run_trial(replace(recipe, evaluations=1), train, judge, ALPHA, 1, seed)
-    return time.perf_counter() - start, scores["fid"]
+    @cached_property
+    def pilot(self):
+        recipe = replace(self.recipe, sampler_steps=self.settings.eval.confirmation_steps)
+        return pilot(recipe, self.images, self.pool)
 
+    @cached_property
+    def spread(self):
+        return np.diff(np.log(self.pilot), axis=0).std(ddof=1)
 
-def race_trials(given, data, cores, images):
-    """Each trial has a new process and one core, with the other cores as busy as in a search."""
-    data.scorer("validation")
-    sides = {OURS: (our_trial, given)} | {name: (stock_trial, r, images) for name, r in rivals(data).items()}
-    sides["stock, channels last"] = stock_trial, replace(rivals(data)["stock"], channels_last=True), images
-    with ProcessPoolExecutor(cores, get_context("spawn"), max_tasks_per_child=1) as pool:
+    @cached_property
+    def seeds(self):
+        return seeds_needed(self.spread, self.settings.confirm.margin)
+
+    def tuning(self):
+        chosen = ", ".join(f"{name} {getattr(self.recipe, name)}" for name in CHOICES)
+        print(f"\nThe rival trains and samples with: {chosen}.")
+        print(f"Its pilot has a spread of {self.spread:.1%}, so its t-test needs {self.seeds} seeds.")
+
+    def step(self):
+        print("\n| A step, ms | Ours, Adam | Ours, Muon | Rival | Rival, compiled | Compiling, s | Ratio |")
+        print("|---" * 7 + "|")
+        for name, times in zip(STEP_SHAPES, self.pool.map(time_steps, STEP_SHAPES.values()), strict=True):
+            ratio = min(times[2:4]) / times[0]
+            print(f"| {name} | {' | '.join(f'{value:.0f}' for value in times)} | {ratio:.2f}× |", flush=True)
+
+    def quality(self):
+        """Find our shortest run that is as good as the rival's trial, and compare the times of training."""
+        mark, whole = geometric_mean(self.pilot[0]), self.settings.train.steps
+        self.data.scorer("validation")
+
+        @cache
+        def ours(steps):
+            changes = self.changes | {
+                "train.steps": steps,
+                "eval.steps": self.settings.eval.confirmation_steps,
+            }
+            jobs = [self.pool.submit(our_trial, self.dataset, changes, seed) for seed in range(QUALITY_SEEDS)]
+            seconds, fids = zip(*(job.result() for job in jobs), strict=True)
+            print(f"Our {steps} steps reach FID {geometric_mean(fids):.3f}.", flush=True)
+            return np.median(seconds), geometric_mean(fids)
+
+        lengths = [round(share * whole) for share in SHARES_OF_STEPS]
+        steps = lengths[bisect_left(lengths[:-1], True, key=lambda steps: ours(steps)[1] <= mark)]
         jobs = [
-            (name, pool.submit(*job, seed)) for seed in range(given.repeats) for name, job in sides.items()
+            self.pool.submit(stock_training, self.recipe, self.images) for _ in range(this_machine().cores)
         ]
-    results = {side: [job.result() for name, job in jobs if name == side] for side in sides}
-    show("One trial", ((side, np.median(repeats, 0)) for side, repeats in results.items()))
+        theirs = np.median([job.result() for job in jobs]), mark
+        show("Training to the rival's FID", {f"{OURS}, {steps} steps": ours(steps), "rival": theirs})
 
+    def search(self):
+        """Neither side has a cache, other than Inception's weights."""
+        self.tuning()
+        with tempfile.TemporaryDirectory() as folder:
+            ours = self._our_search(Path(folder))
+            show("A whole search", dict([ours, self._stock_search(Path(folder))]))
 
-def our_search(given, folder):
-    """With no cache but the weights, which the rival has on disk too."""
-    command = [
-        sys.executable,
-        "-m",
-        "freqdiff",
-        "search",
-        "--dataset",
-        given.dataset,
-        "--family",
-        "power_law",
-    ]
-    command += ["--preset", "quick", "--local", "--home", folder / "home", "--set", "run.device=cpu"]
-    command += [f"--set={assignment}" for assignment in given.set]
-    timing = run_timed(command, {"FREQDIFF_CACHE": str(folder / "cache")})
-    (search,) = (folder / "home" / "searches").iterdir()
-    return timing, Ledger.read(search)
-
-
-def stock_search(recipe, settings, seeds, cores, images, folder):
-    job = {"recipe": asdict(recipe), "images": str(images), "storage": str(folder / "tune"), "cores": cores}
-    job |= {"trials": settings.search.trials, "seeds": seeds}
-    (folder / "job.json").write_text(json.dumps(job))
-    quiet = home_without_cloud_probe(folder) | {
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    quiet["PYTHONPATH"] = os.pathsep.join(sys.path)
-    timing = run_timed([sys.executable, "-m", "benchmarks.stock.search", folder / "job.json"], quiet)
-    return timing.seconds, json.loads(next(t for t in timing.lines if t.startswith('{"operator"')))[
-        "white_fid"
-    ]
-
-
-def race_searches(given, data, cores, images):
-    timing, ledger = our_search(given, images.parent)
-    # What the driver and Ray's daemons take from running trials is inside those trials' seconds.
-    overhead = (
-        timing.seconds - (sum(run.seconds for run in ledger.runs.values()) - timing.cpu_beside_trials) / cores
-    )
-    print(f"\nOur overhead is {overhead:.0f} s, or {overhead / timing.seconds:.1%} of our search.")
-    print(f"Our peak memory is {timing.peak_bytes / 1e9:.2f} GB.")
-
-    def results():
+    def _our_search(self, folder):
+        command = [sys.executable, "-m", "freqdiff", "search", "--dataset", self.dataset, "--json"]
+        command += ["--family", "power_law", "--preset", "quick", "--local", "--home", folder / "home"]
+        command += [f"--set={assignment}" for assignment in [*self.assignments, "run.device=cpu"]]
+        timing = run_timed(command, {"FREQDIFF_CACHE": str(folder / "cache")})
+        ledger = Ledger.read(*(folder / "home" / "searches").iterdir())
+        # What the driver and Ray's daemons take from running trials is inside those trials' seconds.
+        in_runs = sum(run.seconds for run in ledger.runs.values()) - timing.cpu_beside_trials
+        overhead = timing.seconds - in_runs / this_machine().cores
+        print(f"\nOur overhead is {overhead:.0f} s, or {overhead / timing.seconds:.1%} of our search.")
+        print(f"Our peak memory is {timing.peak_bytes / 1e9:.2f} GB.")
         white = [run.final("fid") for run in ledger.of_role("confirm") if run.spec == "white"]
-        yield OURS, (timing.seconds, np.mean(white))
-        for name, recipe in rivals(data).items():
-            yield name, stock_search(recipe, data.settings, len(white), cores, images, images.parent)
+        title = f"{OURS}: {ledger.summary.tags['verdict']} on {len(white)} seeds"
+        return title, (timing.seconds, geometric_mean(white))
 
-    show("A whole search", results())
+    def _stock_search(self, folder):
+        job = {
+            "recipe": asdict(self.recipe),
+            "images": str(self.images),
+            "storage": str(folder / "tune"),
+            "cores": this_machine().cores,
+            "trials": self.settings.search.trials,
+            "seeds": self.seeds,
+            "test_steps": self.settings.eval.confirmation_steps,
+            "margin": self.settings.confirm.margin,
+            **asdict(ErrorRates.of_test(1, 1)),
+        }
+        (folder / "job.json").write_text(json.dumps(job))
+        variables = home_without_cloud_probe(folder) | {
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        timing = run_timed([sys.executable, "-m", "benchmarks.stock.search", folder / "job.json"], variables)
+        found = json.loads(next(line for line in timing.lines if line.startswith('{"operator"')))
+        title = f"rival: {found['verdict']} on {self.seeds} seeds, spread {found['spread']:.1%}"
+        return title, (timing.seconds, found["white_fid"])
+
+
+def time_steps(shape):
+    """Return each side's milliseconds a step, and the seconds of compilation. The sides take turns."""
+    channels, side, changes = shape
+    images = np.random.default_rng(0).integers(0, 256, (1024, channels, side, side), np.uint8)
+    settings = [from_preset("quick", changes | {"train.optimizer": name}) for name in ("adam", "muon")]
+    sides = [our_trainer(each, images, torch.device("cpu")) for each in settings]
+    for mode in None, "default":
+        recipe = stock_recipe(settings[0], channels, size=(side, side), compile_mode=mode)
+        sides.append(Training(recipe, torch.tensor(images), PowerLawNoise(ALPHA, 1, side, "cpu")))
+    rounds = [[seconds_for(STEPS_A_ROUND, each.step) for each in sides] for _ in range(1 + STEP_ROUNDS)]
+    return *np.median(rounds[1:], 0) * 1000 / STEPS_A_ROUND, rounds[0][-1]
+
+
+def seconds_for(count, step):
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    return time.perf_counter() - start
+
+
+def our_trial(dataset, changes, seed):
+    """Return the seconds that training takes, and the FID that it reaches."""
+    data = quick_request(dataset, changes).prepare()
+    with tempfile.TemporaryDirectory() as folder:
+        task = data.task("validation", Checkpoints(folder), on_one_core(data.settings))
+        *_, trained, scored = task.trial(Run("trial", "trial", "", 0, White(), seed))
+    return trained.run.seconds, scored.run.final("fid")
+
+
+def stock_training(recipe, images):
+    train = torch.tensor(np.load(images)["train"])
+    return seconds_for(
+        recipe.steps, Training(recipe, train, PowerLawNoise(0, 1, train.shape[-1], "cpu")).step
+    )
 
 
 def show(title, results):
-    """Ours comes first."""
+    """Print each side's seconds and FID. Ours comes first."""
     print(f"\n| {title} | Seconds | Over ours | FID |\n|---|---|---|---|")
-    ours = None
-    for side, (seconds, fid) in results:
-        ours = ours or seconds
+    ours, _ = next(iter(results.values()))
+    for side, (seconds, fid) in results.items():
         print(f"| {side} | {seconds:.1f} | {seconds / ours:.2f}× | {fid:.3g} |", flush=True)
 
 
-RACES = {"trial": race_trials, "search": race_searches}
-
-
 def main():
+    parts = ["step", "quality", "search"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=RACES)
+    parser.add_argument("--folder", type=Path, required=True)
+    parser.add_argument("--only", choices=["tuning", *parts], nargs="+", default=parts)
     parser.add_argument("--dataset", default="mnist-5k")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for both sides")
-    parser.add_argument("--repeats", type=int, default=3, help="of each side's trial")
     given = parser.parse_args()
-    data, cores = prepared(given)
-    with tempfile.TemporaryDirectory() as folder:
-        real = {
-            split: getattr(data.dataset, split)[: data.settings.eval.references]
-            for split in ("validation", "test")
-        }
-        np.savez(images := Path(folder, "images.npz"), train=data.dataset.train, **real)
-        for name in [given.only] if given.only else RACES:
-            RACES[name](given, data, cores, images)
+    with process_pool() as pool:
+        race = Race(given.dataset, given.set, given.folder.absolute(), pool)
+        for part in given.only:
+            getattr(race, part)()
 
 
 if __name__ == "__main__":

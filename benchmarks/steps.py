@@ -1,217 +1,105 @@
-"""How many steps `spectral` with a searched operator needs to reach the FID of two white-noise baselines.
+"""Test FID against training steps for each recipe, with white noise.
 
-    python -m benchmarks.steps run --folder DIR --dataset cifar10 --dataset fashion-mnist --dataset quickdraw
-    python -m benchmarks.steps report --folder DIR
+    python -m benchmarks.steps --out FILE.csv --dataset CIFAR --dataset FASHION --dataset QUICKDRAW
 
-Every training is kept in DIR as it ends, so the first command resumes.
+Rows that FILE.csv has are not measured again, so the command resumes. It draws FILE.png.
 """
 
 import argparse
-import json
-import time
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from concurrent.futures import as_completed
 from functools import cache
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-import freqdiff
-from benchmarks.common import quick_request
-from benchmarks.steps_report import BASELINES, report
+from benchmarks.common import process_pool, quick_request, resumed_csv
+from freqdiff import White
 from freqdiff.data.bands import to_pixels
-from freqdiff.errors import Diverged
-from freqdiff.files import digest, write_json
-from freqdiff.noise.serialization import parse_operator
-from freqdiff.runtime.placement import this_machine
 from freqdiff.settings.presets import override
-from freqdiff.system import keep_freed_memory
 from freqdiff.training.model import new_process
 from freqdiff.training.records import derive_seed
 from freqdiff.training.trainer import Trainer
 
-# Fixed beforehand. The rate is constant, so a checkpoint is also a shorter run's end.
+# The rate is constant, so a checkpoint is also the end of a shorter run.
 SHARED = {
     "network": {"widths": [16, 24], "unshuffle": 2},
-    "train": {"batch": 8, "optimizer": "adam", "cooldown": 0, "ema": 0.999, "as_sampled": False},
-    "eval.sampler": "dpm_solver",
-    "run.device": "cpu",
+    "train": {"batch": 8, "optimizer": "adam", "cooldown": 0, "ema": 0.999},
+    "eval": {"sampler": "dpm_solver", "steps": 14, "samples": 100, "references": 300},
 }
-ROUGH = {"eval": {"samples": 200, "references": 1000, "input_size": 75, "steps": 14}}
-FULL = {"eval": {"samples": 100, "references": 300, "input_size": 299, "steps": 14}}
-WARMUP_STEPS = 20
-RATES, RATE_STEP, TUNING_STEPS = (2e-3, 5e-3, 1.25e-2), 2.5, 800
-FAMILIES, TRIALS, GAIN_TRIALS, SEARCH_STEPS = "power_law,data_matched", 8, 5, 400
-SEEDS = 3
-CHECKPOINTS = {
-    "ddpm": (1600, 3200, 6400),
-    "edm": (1600, 3200, 6400),
-    "searched": (400, 800, 1600, 3200),
-    "white": (800, 1600),
-    "gain": (800,),
-}
-
-
-@dataclass(frozen=True)
-class Training:
-    dataset: str
-    arm: str
-    recipe: str
-    spec: str
-    rate: float
-    seed: int
-    checkpoints: tuple[int, ...]
-    final: bool  # scored at 299 px on both splits; otherwise at 75 px on validation
-
-    def path(self, folder):
-        return folder / "trainings" / f"{digest(asdict(self))[:12]}.json"
+WARMUP_STEPS, SEEDS = 20, 3
+RECIPES, RATES = ("ddpm", "edm", "spectral"), (2e-3, 5e-3)
+CHECKPOINTS = {"validation": (1600,), "test": (800, 1600, 3200, 6400)}
+COLUMNS = ["data", "split", "recipe", "rate", "seed", "steps", "fid"]
 
 
 @cache
-def prepared(dataset, final):
-    return quick_request(dataset, SHARED | (FULL if final else ROUGH)).prepare()
+def prepared(dataset):
+    return quick_request(dataset, SHARED).prepare()
 
 
-def schedule(steps, rate):
-    return {"train.steps": steps, "train.lr": rate, "train.warmup": WARMUP_STEPS / steps}
-
-
-def train(training, folder):
-    if (path := training.path(folder)).exists():
-        return json.loads(path.read_text())
-    torch.set_num_threads(1)
-    keep_freed_memory()
-    data = prepared(training.dataset, training.final)
-    changes = {"recipe": training.recipe} | schedule(training.checkpoints[-1], training.rate)
-    settings = override(data.settings, changes)
-    process = new_process(
-        settings, data.protocol.fitted(parse_operator(training.spec)), data.protocol.spectrum()
-    )
-    seed = derive_seed(training.arm, training.final, training.seed)
-    trainer = Trainer(np.asarray(data.dataset.train), process, settings, seed, torch.device("cpu"))
-    scorers = {split: data.scorer(split) for split in ("validation", "test")[: 1 + training.final]}
-    curve, seconds = [], 0.0
-    for stop in training.checkpoints:
-        started = time.process_time()
+def train(dataset, split, recipe, rate, number):
+    """Return a row for each checkpoint of one run."""
+    data, length = prepared(dataset), CHECKPOINTS[split][-1]
+    schedule = {"train.steps": length, "train.lr": rate, "train.warmup": WARMUP_STEPS / length}
+    settings, seed = override(data.settings, schedule | {"recipe": recipe}), derive_seed(split, number)
+    process = new_process(settings, White(), data.protocol.spectrum())
+    trainer, rows = Trainer(np.asarray(data.dataset.train), process, settings, seed, torch.device("cpu")), []
+    for stop in CHECKPOINTS[split]:
         while trainer.steps_done < stop:
             trainer.step()
-        seconds += time.process_time() - started
-        curve.append({"step": stop, "seconds": seconds} | fids(trainer.ema, seed, scorers))
-    write_json(path, result := asdict(training) | {"data": data.dataset.name, "curve": curve})
-    print(data.dataset.name, training.arm, training.spec, training.rate, curve, flush=True)
-    return result
+        signal = torch.cat(list(trainer.ema.batches(settings.eval.samples, seed, settings.eval.steps)))
+        fid = data.scorer(split).score(to_pixels(signal))["fid"]
+        rows.append([data.dataset.name, split, recipe, rate, number, stop, round(fid, 3)])
+    return rows
 
 
-def fids(model, seed, scorers):
-    scoring = model.settings.eval
-    try:
-        images = to_pixels(torch.cat(list(model.batches(scoring.samples, seed, scoring.steps))))
-    except Diverged:
-        return dict.fromkeys(scorers, 1e9)
-    features = scorers["validation"].network.features(images, images.device)
-    return {split: scorer.score(images, features)["fid"] for split, scorer in scorers.items()}
+def train_all(runs, out):
+    with resumed_csv(out, COLUMNS, 5) as (append, done), process_pool() as pool:
+        left = [run for run in runs if (prepared(run[0]).dataset.name, *map(str, run[1:])) not in done]
+        for job in as_completed([pool.submit(train, *run) for run in left]):
+            for row in job.result():
+                append(row)
+    return pd.read_csv(out)
 
 
-def train_all(trainings, folder):
-    """A process for each core, the longest trainings first."""
-    trainings = sorted(trainings, key=lambda training: (training.seed, -training.checkpoints[-1]))
-    with ProcessPoolExecutor(this_machine().cores, get_context("spawn")) as pool:
-        return list(pool.map(train, trainings, [folder] * len(trainings)))
-
-
-def best_rates(results):
-    results = sorted(results, key=lambda result: -min(point["validation"] for point in result["curve"]))
-    return {(result["dataset"], result["recipe"]): result["rate"] for result in results}
-
-
-def tuned_rates(datasets, folder):
-    """The same grid and length for each recipe. Where its best is at an end, the grid grows that way."""
-    grids = {(dataset, recipe): list(RATES) for dataset in datasets for recipe in ("ddpm", "edm", "spectral")}
-    for _ in range(3):
-        trainings = [
-            Training(dataset, recipe, recipe, "white", rate, 0, (TUNING_STEPS,), False)
-            for (dataset, recipe), rates in grids.items()
-            for rate in rates
-        ]
-        best = best_rates(train_all(trainings, folder))
-        for key, rates in grids.items():
-            if best[key] in (min(rates), max(rates)):
-                rates.append(best[key] * RATE_STEP if best[key] == max(rates) else best[key] / RATE_STEP)
-    return best
-
-
-def searched(dataset, rate, folder):
-    """The product's own search, for a shape and for `gain` alone."""
-    if (path := folder / "searches" / f"{digest(dataset, rate)[:12]}.json").exists():
-        return json.loads(path.read_text())
-    (gain_only := folder / "gain.yaml").write_text(
-        "family: white\nparameters: {gain: {low: 0.25, high: 4, log: true}}"
-    )
-    settings = SHARED | ROUGH | schedule(SEARCH_STEPS, rate) | {"confirm.seeds": 0, "run.evaluations": 1}
-    options = {
-        "preset": "quick",
-        "recipe": "spectral",
-        "settings": settings,
-        "home": folder / "home",
-        "local": True,
-    }
-    shape = freqdiff.search(dataset, FAMILIES, trials=TRIALS, **options)
-    gain = freqdiff.search(dataset, space=gain_only, trials=GAIN_TRIALS, **options)
-    found = {
-        "data": shape.result.protocol.subject,
-        "searched": str(shape.candidate),
-        "gain": str(gain.candidate),
-    }
-    write_json(path, found := found | {"steps": TRIALS * SEARCH_STEPS})
-    return found
-
-
-def final(dataset, arm, spec, rate, seed):
-    return Training(
-        dataset, arm, arm if arm in BASELINES else "spectral", spec, rate, seed, CHECKPOINTS[arm], True
-    )
-
-
-def retuned_at_length(rates, folder):
-    """A long run may prefer a lower rate, so each baseline's first seed tries both. Validation decides."""
-    trainings = [
-        final(dataset, recipe, "white", rate / slower, 0)
-        for (dataset, recipe), rate in rates.items()
-        for slower in (1, RATE_STEP)
-        if recipe in BASELINES
+def measure(datasets, out):
+    """Choose each recipe's rate on the validation split, and return the test rows of fresh seeds."""
+    tuning = train_all(list(product(datasets, ["validation"], RECIPES, RATES, [0])), out)
+    rates = tuning.query("split == 'validation'").sort_values("fid").groupby(["data", "recipe"]).rate.first()
+    runs = [
+        (dataset, "test", recipe, float(rates[prepared(dataset).dataset.name, recipe]), number)
+        for number, dataset, recipe in product(range(SEEDS), datasets, RECIPES)
     ]
-    return rates | best_rates(train_all(trainings, folder))
+    return train_all(runs, out).query("split == 'test'")
 
 
-def run(datasets, folder):
-    rates = tuned_rates(datasets, folder)
-    found = {dataset: searched(dataset, rates[dataset, "spectral"], folder) for dataset in datasets}
-    for dataset, split in product(datasets, ("validation", "test")):
-        prepared(dataset, True).scorer(split)  # once, and not in every process
-    rates = retuned_at_length(rates, folder)
-    trainings = [
-        final(
-            dataset,
-            arm,
-            found[dataset].get(arm, "white"),
-            rates.get((dataset, arm), rates[dataset, "spectral"]),
-            seed,
-        )
-        for dataset, arm, seed in product(datasets, CHECKPOINTS, range(SEEDS))
-    ]
-    train_all(trainings, folder)
+def report(rows, picture):
+    curves = rows.groupby(["data", "recipe", "rate", "steps"]).fid.agg(["mean", "sem"])
+    print(curves.apply(lambda fid: f"{fid['mean']:.2f} ± {fid['sem']:.2f}", axis=1).unstack().to_string())
+    figure = Figure(figsize=(4.2 * rows.data.nunique(), 3.6), layout="constrained")
+    plots = figure.subplots(1, rows.data.nunique(), squeeze=False)[0]
+    for plot, (data, own) in zip(plots, curves.reset_index().groupby("data"), strict=True):
+        for recipe, curve in own.groupby("recipe"):
+            plot.errorbar(curve.steps, curve["mean"], curve["sem"], marker="o", capsize=2, label=recipe)
+        plot.set(title=data, xlabel="training steps", ylabel="test FID", xscale="log")
+        plot.set_xticks(CHECKPOINTS["test"])
+        plot.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
+        ours = own.query("recipe == 'spectral'")
+        for recipe, mark in own.query("recipe != 'spectral'").groupby("recipe")["mean"].min().items():
+            steps = ours.steps[ours["mean"] <= mark].min()
+            print(f"{data}: spectral reaches {recipe}'s best FID, {mark:.2f}, at step {steps}")
+    plots[0].legend()
+    figure.savefig(picture, dpi=90)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("action", choices=["run", "report"])
-    parser.add_argument("--folder", type=Path, required=True)
-    parser.add_argument("--dataset", action="append", default=[])
-    arguments = parser.parse_args()
-    if arguments.action == "run":
-        arguments.folder.mkdir(parents=True, exist_ok=True)
-        run(arguments.dataset, arguments.folder.absolute())
-    report(arguments.folder)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--dataset", action="append", required=True)
+    given = parser.parse_args()
+    report(measure(given.dataset, given.out), given.out.with_suffix(".png"))

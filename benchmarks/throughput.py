@@ -98,7 +98,7 @@ def recipes_at(size, settings, given):
     """The rivals get our network for this size, so that every side does the same work."""
     recipes = {OURS: None}
     for mode in None, *given.modes:
-        options = {"device": given.device, "channels_last": True, "compile_mode": mode}
+        options = {"device": given.device, "compile_mode": mode}
         recipes[f"stock, {mode or 'eager'}"] = stock_recipe(
             settings, 3, given.data_dir, (size, size), **options
         )

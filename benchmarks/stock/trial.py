@@ -1,58 +1,33 @@
-"""One trial from diffusers, timm and torchmetrics, after diffusers' `train_unconditional.py`."""
+"""Training and sampling with diffusers, after its `train_unconditional.py`."""
 
-import copy
 import itertools
-import warnings
-from contextlib import contextmanager
-from dataclasses import dataclass
+import math
 
-import timm
 import torch
-from diffusers import DDIMScheduler, DDPMScheduler, DPMSolverMultistepScheduler, UNet2DModel
-from diffusers.optimization import get_cosine_schedule_with_warmup
+from diffusers import DDPMScheduler, DPMSolverMultistepScheduler, UNet2DModel
+from diffusers.optimization import get_scheduler
 from diffusers.training_utils import EMAModel
-from safetensors.torch import load_file
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics.image.fid import FrechetInceptionDistance
-from torchmetrics.image.kid import KernelInceptionDistance
 
-warnings.filterwarnings("ignore", "Metric `Kernel Inception Distance` will save")
 GPU_LOADER = {
     "num_workers": 4,
     "pin_memory": True,
     "persistent_workers": True,
     "multiprocessing_context": "fork",
 }
-SCHEDULERS = {"ddim": DDIMScheduler, "dpm_solver": DPMSolverMultistepScheduler}
 
 
-@dataclass(frozen=True)
-class Recipe:
-    unet: dict  # a UNet2DModel's config
-    steps: int
-    batch: int
-    lr: float
-    samples: int
-    inception_weights: str
-    inception_px: int
-    sampler: str = "ddim"
-    sampler_steps: int = 50
-    evaluations: int = 1
-    device: str = "cpu"
-    channels_last: bool = False
-    compile_mode: str | None = None
+def new_scheduler(recipe):
+    return DDPMScheduler(beta_schedule=recipe.betas, prediction_type=recipe.prediction)
 
-    @property
-    def on_gpu(self):
-        return self.device == "cuda"
 
-    @property
-    def scoring_batch(self):
-        return 500 if self.on_gpu else 50
-
-    def precision(self):
-        return torch.autocast(self.device, torch.bfloat16, enabled=self.on_gpu)
+def new_unet(recipe):
+    unet = UNet2DModel.from_config(recipe.unet)
+    for name, weight in unet.named_parameters():
+        if recipe.zero_init and ("conv_out" in name or "conv2" in name):
+            torch.nn.init.zeros_(weight)
+    return unet.to(recipe.device, memory_format=torch.channels_last)
 
 
 class PowerLawNoise:
@@ -68,16 +43,20 @@ class PowerLawNoise:
 
 class Training:
     def __init__(self, recipe, images, noise):
-        self.recipe, self.noise, self.scheduler = recipe, noise, DDPMScheduler()
-        self.unet = UNet2DModel.from_config(recipe.unet).to(recipe.device)
-        if recipe.channels_last:
-            self.unet.to(memory_format=torch.channels_last)
+        self.recipe, self.noise, self.scheduler = recipe, noise, new_scheduler(recipe)
+        self.unet = new_unet(recipe)
         self.forward = (
             torch.compile(self.unet, mode=recipe.compile_mode) if recipe.compile_mode else self.unet
         )
-        self.average = EMAModel(self.unet.parameters(), use_ema_warmup=True, foreach=True)
-        self.optimizer = torch.optim.AdamW(self.unet.parameters(), recipe.lr, fused=True)
-        self.rate = get_cosine_schedule_with_warmup(self.optimizer, recipe.steps // 20, recipe.steps)
+        self.weights = list(self.unet.parameters())
+        self.average = EMAModel(self.weights, use_ema_warmup=True, foreach=True)
+        self.optimizer = torch.optim.AdamW(self.weights, recipe.lr, fused=True)
+        self.rate = get_scheduler(
+            recipe.lr_schedule,
+            self.optimizer,
+            num_warmup_steps=recipe.steps // 20,
+            num_training_steps=recipe.steps,
+        )
         workers = GPU_LOADER if recipe.on_gpu else {}
         loader = DataLoader(TensorDataset(images), recipe.batch, shuffle=True, drop_last=True, **workers)
         self.batches = itertools.chain.from_iterable(itertools.repeat(loader))
@@ -85,95 +64,54 @@ class Training:
     def step(self):
         clean = next(self.batches)[0].to(self.recipe.device, non_blocking=True) / 127.5 - 1
         noise, t = self.noise.like(clean), torch.randint(1000, (len(clean),), device=clean.device)
+        noisy = self.scheduler.add_noise(clean, noise, t).contiguous(memory_format=torch.channels_last)
+        target = (
+            noise if self.recipe.prediction == "epsilon" else self.scheduler.get_velocity(clean, noise, t)
+        )
         with self.recipe.precision():
-            loss = F.mse_loss(
-                self.forward(self.scheduler.add_noise(clean, noise, t), t).sample.float(), noise
-            )
+            loss = F.mse_loss(self.forward(noisy, t).sample.float(), target)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.unet.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
         self.optimizer.step()
         self.rate.step()
         self.optimizer.zero_grad()
-        self.average.step(self.unet.parameters())
+        self.average.step(self.weights)
 
-    @contextmanager
-    def averaged(self):
-        self.average.store(self.unet.parameters())
-        self.average.copy_to(self.unet.parameters())
-        yield self.unet.eval()
-        self.average.restore(self.unet.train().parameters())
-
-
-class Inception(torch.nn.Module):
-    num_features = 768
-
-    def __init__(self, recipe):
-        super().__init__()
-        whole = timm.create_model("inception_v3")
-        whole.load_state_dict(load_file(recipe.inception_weights), strict=False)
-        names = [name for name, _ in whole.named_children()]
-        self.blocks = torch.nn.Sequential(*list(whole.children())[: names.index("Mixed_6e") + 1]).eval()
-        self.px = recipe.inception_px
-
-    @torch.no_grad()
-    def forward(self, pixels):
-        x = F.interpolate(pixels / 127.5 - 1, self.px, mode="bilinear", antialias=True)
-        return self.blocks(x.expand(-1, 3, -1, -1)).mean(dim=(2, 3))
-
-
-class Features(torch.nn.Identity):
-    """Lets FID and KID share one pass through Inception."""
-
-    num_features = Inception.num_features
-
-
-class Judge:
-    """Holds the real images' statistics, so that a search computes them once."""
-
-    def __init__(self, recipe, real):
-        self.recipe, self.inception = recipe, Inception(recipe).to(recipe.device)
-        subset = min(1000, recipe.samples, len(real)) // 2
-        self.metrics = {
-            "fid": FrechetInceptionDistance(Features()).to(recipe.device),
-            "kid": KernelInceptionDistance(Features(), subsets=10, subset_size=subset).to(recipe.device),
-        }
-        self._update(self.metrics, real, real=True)
-
-    def score(self, images):
-        metrics = copy.deepcopy(self.metrics)
-        self._update(metrics, images, real=False)
-        return {"fid": float(metrics["fid"].compute()), "kid": float(metrics["kid"].compute()[0])}
-
-    def _update(self, metrics, images, real):
-        for batch in images.split(self.recipe.scoring_batch):
-            features = self.inception(batch.to(self.recipe.device))
-            for metric in metrics.values():
-                metric.update(features, real=real)
+    def run(self):
+        """Train to the end, and return the averaged network."""
+        for _ in range(self.recipe.steps):
+            self.step()
+        self.average.copy_to(self.weights)
+        return self.unet.eval()
 
 
 @torch.no_grad()
 def sample(recipe, unet, noise, shape):
-    scheduler, drawn = SCHEDULERS[recipe.sampler].from_config(DDPMScheduler().config), []
-    if recipe.sampler == "dpm_solver":  # which otherwise never clips, and a young network's samples blow up
-        scheduler.register_to_config(thresholding=True)
-    for batch in torch.empty(recipe.samples, *shape, device=recipe.device).split(recipe.scoring_batch):
+    scheduler = DPMSolverMultistepScheduler.from_config(
+        new_scheduler(recipe).config,
+        algorithm_type=recipe.solver,
+        use_karras_sigmas=recipe.karras_sigmas,
+        lambda_min_clipped=-math.log(recipe.highest_sigma),
+        thresholding=True,  # It otherwise never clips, and a young network's samples blow up.
+    )
+    scheduler.register_to_config(sigma_max=min(recipe.highest_sigma, 80))  # for Karras's spacing
+    drawn = []
+    for batch in torch.empty(recipe.samples, *shape, device=recipe.device).split(
+        1000 if recipe.on_gpu else 100
+    ):
         scheduler.set_timesteps(recipe.sampler_steps, recipe.device)
+        scheduler.set_begin_index(0)
         x = noise.like(batch)
         for t in scheduler.timesteps:
             with recipe.precision():
-                predicted = unet(x, t).sample.float()
-            x = scheduler.step(predicted, t, x).prev_sample
+                predicted = unet(x.contiguous(memory_format=torch.channels_last), t).sample.float()
+            fresh = noise.like(x) if recipe.solver.startswith("sde") else None
+            x = scheduler.step(predicted, t, x, variance_noise=fresh).prev_sample
         drawn.append(((x + 1) * 127.5).round().clamp(0, 255).byte())
     return torch.cat(drawn)
 
 
 def run_trial(recipe, images, judge, alpha, dc_gain, seed):
-    """Yields the scores of each evaluation."""
     torch.manual_seed(seed)
     noise = PowerLawNoise(alpha, dc_gain, images.shape[-1], recipe.device)
-    training = Training(recipe, images, noise)
-    for _ in range(recipe.evaluations):
-        for _ in range(recipe.steps // recipe.evaluations):
-            training.step()
-        with training.averaged() as unet:
-            yield judge.score(sample(recipe, unet, noise, images.shape[1:]))
+    return judge.score(sample(recipe, Training(recipe, images, noise).run(), noise, images.shape[1:]))

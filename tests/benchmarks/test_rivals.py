@@ -7,9 +7,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from scipy.stats import ttest_1samp
 
-from benchmarks.rivals import stock_recipe
-from benchmarks.stock.trial import Judge, PowerLawNoise
+from benchmarks.rivals import seeds_needed, stock_recipe
+from benchmarks.stock.judge import Judge
+from benchmarks.stock.trial import PowerLawNoise
 from freqdiff import PowerLaw
 from freqdiff.metrics.extractors import FeatureNetwork
 from freqdiff.metrics.scorer import Scorer
@@ -33,6 +35,16 @@ def test_the_rival_measures_our_fid():
         FeatureNetwork.read("inception", 75, find_weights("inception", None)), real, "rival"
     )
     assert judge.score(torch.tensor(fake))["fid"] == pytest.approx(scorer.score(fake)["fid"], rel=0.01)
+
+
+@pytest.mark.parametrize("spread", [0.04, 0.12])
+def test_the_rivals_t_test_is_just_large_enough_to_find_a_gain_of_the_margin(spread):
+    def missed(seeds):
+        gaps = np.random.default_rng(0).normal(np.log(0.9), spread, (20_000, seeds))
+        return np.mean(ttest_1samp(gaps, 0, axis=1, alternative="less").pvalue > 0.025)
+
+    seeds = seeds_needed(spread, 0.1)
+    assert missed(seeds) < 0.04 < missed(seeds - 1)
 
 
 def test_the_gpu_benchmark_runs_without_ray_or_mlflow(tmp_path):
@@ -62,7 +74,6 @@ def test_the_gpu_benchmark_runs_without_ray_or_mlflow(tmp_path):
     assert sides == [
         "freqdiff",
         "stock",
-        "stock, DPM-Solver at 3 steps",
         "freqdiff, 8 px",
         "stock, eager, 8 px",
     ]
