@@ -51,7 +51,7 @@ initialization_commands: []
 setup_commands:
   # One release of uv means one release of Python, with the headers that torch.compile needs.
   - curl -LsSf https://astral.sh/uv/0.14.0/install.sh | sh
-  - ~/.local/bin/uv venv --allow-existing --managed-python --python 3.11 ~/venv
+  - ~/.local/bin/uv venv --allow-existing --managed-python --python 3.14 ~/venv
   # For every shell. The image's LD_LIBRARY_PATH would put its CUDA libraries before PyTorch's own.
   - >-
     grep -qs RAY_AUTH_MODE ~/.bashrc ||
