@@ -2,8 +2,9 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEMO := demo-output
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-cluster lint format
+.PHONY: demo test test-end-to-end test-cluster lint format
 
 demo: $(INSTALLED)
 	$(BIN)/python jobs/search.py --dataset mnist-5k --family power_law
@@ -14,7 +15,10 @@ demo: $(INSTALLED)
 	@echo "Run 'source .venv/bin/activate' first to type the commands above as they stand."
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/cluster
+	$(PYTEST) --ignore tests/cluster --ignore tests/end_to_end
+
+test-end-to-end: $(INSTALLED)
+	$(PYTEST) tests/end_to_end
 
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest tests/cluster
@@ -31,5 +35,7 @@ format: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml .python-version
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable '.[dev]'
+	$(BIN)/python -m compileall -q freqdiff
 	touch $@

@@ -1,8 +1,8 @@
 """freqdiff beside a tuned rival from stock parts, on the CPU under `quick`. It prints the ratios.
 
-    python -m benchmarks.race --folder DIR [--dataset NAME|PATH] [--only tuning|step|quality|search]
+    python -m benchmarks.race --rival FILE.json [--dataset NAME|PATH] [--only step|quality|search]
 
-The rival's tuning and pilot runs are kept in DIR, so they are done once.
+FILE.json keeps the rival's tuning and pilot runs for each data set, so they are done once.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import tempfile
 import time
 from bisect import bisect_left
 from dataclasses import asdict, replace
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -21,11 +21,12 @@ import numpy as np
 import torch
 
 from benchmarks.common import on_one_core, process_pool, quick_request
-from benchmarks.rivals import ALPHA, CHOICES, OURS, pilot, seeds_needed, stock_recipe, tuned
+from benchmarks.rivals import ALPHA, OURS, seeds_needed, stock_recipe, tuning_and_pilot
 from benchmarks.stock.trial import PowerLawNoise, Training
 from benchmarks.throughput import our_trainer
 from benchmarks.timed import run_timed
 from freqdiff import White
+from freqdiff.files import read_json, write_json
 from freqdiff.metrics.significance import ErrorRates
 from freqdiff.runtime.placement import this_machine
 from freqdiff.runtime.ray_compat import home_without_cloud_probe
@@ -47,40 +48,24 @@ QUALITY_SEEDS = 4
 
 
 class Race:
-    def __init__(self, dataset, changes, folder, pool):
-        self.dataset, self.assignments, self.pool = dataset, changes, pool
-        self.changes = parse_assignments(changes)
+    def __init__(self, dataset, assignments, rivals, folder, pool):
+        self.dataset, self.assignments, self.folder, self.pool = dataset, assignments, folder, pool
+        self.changes = parse_assignments(assignments)
         self.data = quick_request(dataset, self.changes).prepare()
-        self.settings, images = self.data.settings, self.data.dataset
-        self.images = folder / self.data.protocol.name / "images.npz"
-        self.images.parent.mkdir(parents=True, exist_ok=True)
-        real = {
-            split: getattr(images, split)[: self.settings.eval.references] for split in ("validation", "test")
-        }
+        self.settings, images, name = self.data.settings, self.data.dataset, self.data.protocol.name
+        scoring, self.images = self.settings.eval, folder / "images.npz"
+        real = {split: getattr(images, split)[: scoring.references] for split in ("validation", "test")}
         np.savez(self.images, train=images.train, **real)
 
-    @cached_property
-    def recipe(self):
-        channels, *size = self.data.dataset.train.shape[1:]
-        return tuned(stock_recipe(self.settings, channels, size=size), self.images, self.pool)
-
-    @cached_property
-    def pilot(self):
-        recipe = replace(self.recipe, sampler_steps=self.settings.eval.confirmation_steps)
-        return pilot(recipe, self.images, self.pool)
-
-    @cached_property
-    def spread(self):
-        return np.diff(np.log(self.pilot), axis=0).std(ddof=1)
-
-    @cached_property
-    def seeds(self):
-        return seeds_needed(self.spread, self.settings.confirm.margin)
-
-    def tuning(self):
-        chosen = ", ".join(f"{name} {getattr(self.recipe, name)}" for name in CHOICES)
-        print(f"\nThe rival trains and samples with: {chosen}.")
-        print(f"Its pilot has a spread of {self.spread:.1%}, so its t-test needs {self.seeds} seeds.")
+        recipe = stock_recipe(self.settings, images.train.shape[1], size=images.train.shape[2:])
+        known = read_json(rivals) if rivals.exists() else {}
+        if name not in known:
+            known[name] = tuning_and_pilot(recipe, scoring.confirmation_steps, self.images, pool)
+            write_json(rivals, known)
+        self.recipe, self.pilot = replace(recipe, **known[name]["tuned"]), known[name]["pilot"]
+        spread = np.diff(np.log(self.pilot), axis=0).std(ddof=1)
+        self.seeds = seeds_needed(spread, self.settings.confirm.margin)
+        print(f"The rival's pilot has a spread of {spread:.1%}, so its t-test needs {self.seeds} seeds.")
 
     def step(self):
         print("\n| A step, ms | Ours, Adam | Ours, Muon | Rival | Rival, compiled | Compiling, s | Ratio |")
@@ -115,10 +100,7 @@ class Race:
 
     def search(self):
         """Neither side has a cache, other than Inception's weights."""
-        self.tuning()
-        with tempfile.TemporaryDirectory() as folder:
-            ours = self._our_search(Path(folder))
-            show("A whole search", dict([ours, self._stock_search(Path(folder))]))
+        show("A whole search", dict([self._our_search(self.folder), self._stock_search(self.folder)]))
 
     def _our_search(self, folder):
         command = [sys.executable, "-m", "freqdiff", "search", "--dataset", self.dataset, "--json"]
@@ -206,13 +188,13 @@ def show(title, results):
 def main():
     parts = ["step", "quality", "search"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, required=True)
-    parser.add_argument("--only", choices=["tuning", *parts], nargs="+", default=parts)
+    parser.add_argument("--rival", type=Path, required=True)
+    parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     parser.add_argument("--dataset", default="mnist-5k")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="for both sides")
     given = parser.parse_args()
-    with process_pool() as pool:
-        race = Race(given.dataset, given.set, given.folder.absolute(), pool)
+    with tempfile.TemporaryDirectory() as folder, process_pool() as pool:
+        race = Race(given.dataset, given.set, given.rival, Path(folder), pool)
         for part in given.only:
             getattr(race, part)()
 

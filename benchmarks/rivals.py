@@ -3,8 +3,7 @@
 Its tuning, and the pilot runs that size its t-test, are never counted in its time.
 """
 
-import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 from itertools import count
 
@@ -15,7 +14,6 @@ from scipy import stats
 from benchmarks.stock.judge import Judge
 from benchmarks.stock.recipe import Recipe
 from benchmarks.stock.trial import run_trial
-from freqdiff.files import digest, write_json
 from freqdiff.metrics.significance import ErrorRates
 from freqdiff.metrics.weights import find_weights
 from freqdiff.training.model import new_network
@@ -51,20 +49,20 @@ def stock_recipe(settings, channels, data_dir=None, size=(32, 32), **changes):
     return Recipe(**same | changes)
 
 
-def tuned(recipe, images, pool):
-    """Return the recipe with the lowest validation FID that a search by coordinates finds."""
-    for name, values in CHOICES.items():
-        recipes = [replace(recipe, **{name: value}) for value in values]
-        fids = [job.result() for job in [pool.submit(validation_fid, r, images, 0, 0) for r in recipes]]
-        recipe = recipes[np.argmin(fids)]
-    return recipe
+def tuning_and_pilot(recipe, test_steps, images, pool):
+    """Return the settings with the lowest validation FID, and the FIDs that they give on further seeds.
 
-
-def pilot(recipe, images, pool):
-    """Return the FIDs of white noise and of a power law, on the same seeds."""
-    seeds = range(1, 1 + PILOT_SEEDS)
-    jobs = [[pool.submit(validation_fid, recipe, images, a, seed) for seed in seeds] for a in (0, ALPHA)]
-    return np.array([[job.result() for job in side] for side in jobs])
+    The first row of those is white noise's, and the second a power law's on the same seeds.
+    """
+    best = pool.submit(validation_fid, recipe, images, 0, 0)
+    for name, (_, *others) in CHOICES.items():
+        recipes = [recipe, *(replace(recipe, **{name: value}) for value in others)]
+        jobs = [best, *(pool.submit(validation_fid, other, images, 0, 0) for other in recipes[1:])]
+        recipe, best = min(zip(recipes, jobs, strict=True), key=lambda pair: pair[1].result())
+    tested, seeds = replace(recipe, sampler_steps=test_steps), range(1, 1 + PILOT_SEEDS)
+    jobs = [[pool.submit(validation_fid, tested, images, a, seed) for seed in seeds] for a in (0, ALPHA)]
+    pilot = [[round(job.result(), 4) for job in side] for side in jobs]
+    return {"tuned": {name: getattr(recipe, name) for name in CHOICES}, "pilot": pilot}
 
 
 def seeds_needed(spread, margin):
@@ -79,14 +77,8 @@ def seeds_needed(spread, margin):
 
 
 def validation_fid(recipe, images, alpha, seed):
-    """Each result is kept beside `images`, so the tuning resumes."""
-    path = images.parent / "tuning" / f"{digest(asdict(recipe), alpha, seed)[:12]}.json"
-    if not path.exists():
-        train, judge = loaded(images, recipe.inception_weights, recipe.inception_px, recipe.samples)
-        found = {name: getattr(recipe, name) for name in CHOICES} | {"alpha": alpha, "seed": seed}
-        write_json(path, found := found | run_trial(recipe, train, judge, alpha, 1, seed))
-        print(found, flush=True)
-    return json.loads(path.read_text())["fid"]
+    train, judge = loaded(images, recipe.inception_weights, recipe.inception_px, recipe.samples)
+    return run_trial(recipe, train, judge, alpha, 1, seed)["fid"]
 
 
 @cache

@@ -32,8 +32,9 @@ SHARED = {
     "eval": {"sampler": "dpm_solver", "steps": 14, "samples": 100, "references": 300},
 }
 WARMUP_STEPS, SEEDS = 20, 3
-RECIPES, RATES = ("ddpm", "edm", "spectral"), (2e-3, 5e-3)
-CHECKPOINTS = {"validation": (1600,), "test": (800, 1600, 3200, 6400)}
+RATES = 2e-3, 5e-3
+TUNING_STEPS = 1600
+CHECKPOINTS = {"ddpm": (1600, 3200, 6400), "edm": (1600, 3200, 6400), "spectral": (800, 1600, 3200)}
 COLUMNS = ["data", "split", "recipe", "rate", "seed", "steps", "fid"]
 
 
@@ -44,12 +45,12 @@ def prepared(dataset):
 
 def train(dataset, split, recipe, rate, number):
     """Return a row for each checkpoint of one run."""
-    data, length = prepared(dataset), CHECKPOINTS[split][-1]
-    schedule = {"train.steps": length, "train.lr": rate, "train.warmup": WARMUP_STEPS / length}
+    data, stops = prepared(dataset), CHECKPOINTS[recipe] if split == "test" else [TUNING_STEPS]
+    schedule = {"train.steps": stops[-1], "train.lr": rate, "train.warmup": WARMUP_STEPS / stops[-1]}
     settings, seed = override(data.settings, schedule | {"recipe": recipe}), derive_seed(split, number)
     process = new_process(settings, White(), data.protocol.spectrum())
     trainer, rows = Trainer(np.asarray(data.dataset.train), process, settings, seed, torch.device("cpu")), []
-    for stop in CHECKPOINTS[split]:
+    for stop in stops:
         while trainer.steps_done < stop:
             trainer.step()
         signal = torch.cat(list(trainer.ema.batches(settings.eval.samples, seed, settings.eval.steps)))
@@ -69,11 +70,11 @@ def train_all(runs, out):
 
 def measure(datasets, out):
     """Choose each recipe's rate on the validation split, and return the test rows of fresh seeds."""
-    tuning = train_all(list(product(datasets, ["validation"], RECIPES, RATES, [0])), out)
+    tuning = train_all(list(product(datasets, ["validation"], CHECKPOINTS, RATES, [0])), out)
     rates = tuning.query("split == 'validation'").sort_values("fid").groupby(["data", "recipe"]).rate.first()
     runs = [
         (dataset, "test", recipe, float(rates[prepared(dataset).dataset.name, recipe]), number)
-        for number, dataset, recipe in product(range(SEEDS), datasets, RECIPES)
+        for number, dataset, recipe in product(range(SEEDS), datasets, CHECKPOINTS)
     ]
     return train_all(runs, out).query("split == 'test'")
 
@@ -87,7 +88,7 @@ def report(rows, picture):
         for recipe, curve in own.groupby("recipe"):
             plot.errorbar(curve.steps, curve["mean"], curve["sem"], marker="o", capsize=2, label=recipe)
         plot.set(title=data, xlabel="training steps", ylabel="test FID", xscale="log")
-        plot.set_xticks(CHECKPOINTS["test"])
+        plot.set_xticks(sorted(set(own.steps)))
         plot.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
         ours = own.query("recipe == 'spectral'")
         for recipe, mark in own.query("recipe != 'spectral'").groupby("recipe")["mean"].min().items():

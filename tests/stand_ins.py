@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
+from PIL import Image
 
 from freqdiff.runtime.pool import Pool
 from freqdiff.settings.sections import RunSettings
@@ -18,12 +20,19 @@ from freqdiff.training.probe import Pace
 from freqdiff.training.records import Report, derive_seed
 from tests.servers import wait_until
 
+BLANK = Image.new("L", (8, 8))
 PACE = Pace(set_up=0, step=1, sampler_step=0, features=0)  # of a task that stands in for training
 
 
-def without_ray(monkeypatch, task=None):
-    """Make jobs run their trials in this process, and return a list that gathers those runs."""
+def without_ray(monkeypatch, task=None, drawn=False):
+    """Make jobs run their trials in this process, and return a list that gathers those runs.
+
+    With a `task` in place of training, figures are built but saved blank unless they are to be `drawn`.
+    Rendering them would take most of the time.
+    """
     done = []
+    if task and not drawn:
+        monkeypatch.setattr(Figure, "savefig", lambda _, file, format, **__: BLANK.save(file, format))
 
     class Recording(Pool):
         def _attempt(self, real, runs, *rest):

@@ -121,7 +121,7 @@ class Session:
                 show(report.run)
 
             task_for = partial(self.prepared.task, phase.split, self.checkpoints)
-            self.pool.run(task_for, runs, listen, phase.at_once, searching=label == "Searching")
+            self.pool.run(task_for, runs, listen, phase.at_once, label == "Searching")
 
     def _progress(self, label: str, phase: Phase, done: int) -> Progress:
         """Return how far a phase has come, and when the job will end if its next test decides."""

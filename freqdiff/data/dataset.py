@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
@@ -40,7 +40,6 @@ from freqdiff.terminal import console, counted, some_of
 # This is part of every cache key. Raise it when the same files and settings give another `Dataset`.
 CACHE_FORMAT_VERSION = 3
 
-Result = TypeVar("Result")
 
 _ENOUGH_TO_MEASURE = 1000
 
@@ -214,7 +213,7 @@ def _load(
     return images
 
 
-def _as_pictures_or_values(read: Callable[[Hints], Result], hints: Hints) -> Result:
+def _as_pictures_or_values[Result](read: Callable[[Hints], Result], hints: Hints) -> Result:
     """Call `read`. Under `auto`, start again as values if the data turns out not to be pictures."""
     try:
         return read(hints)

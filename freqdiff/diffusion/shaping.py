@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy, deepcopy
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline, SchedulerMixin
@@ -22,11 +22,10 @@ from freqdiff.noise.operator import Operator
 BROWNIAN_SCHEDULERS = {"DPMSolverSDEScheduler", "CosineDPMSolverMultistepScheduler"}
 ENCODED_INPUTS = "image", "video"
 
-Target = TypeVar("Target")
 Method = Callable[..., Any]
 
 
-def with_noise(target: Target, operator: Operator) -> Target:
+def with_noise[Target](target: Target, operator: Operator) -> Target:
     """Return a copy of a diffusers pipeline or scheduler that draws `operator`'s noise in place of white.
 
     A pipeline's copy shares its networks, and shapes both its start and the noise that its steps add, with

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from freqdiff.metrics.significance import Comparison, Scores, Verdict
 from freqdiff.noise.nearest_offset import NearestOffset, nearest_offset
@@ -15,7 +15,6 @@ from freqdiff.training.records import WHITE, Run
 
 WHITE_TITLE, INCUMBENT_TITLE = "white noise", "the holder of best"
 CANDIDATE_FILE = "candidate.json"
-Value = TypeVar("Value")
 # Models learnt too little if they close less than this share of the gap from untrained noise to real images.
 LEAST_LEARNT = 0.1
 
@@ -223,7 +222,7 @@ class Result:
         named = {name: (value := getattr(self, name)) and str(value) for name in texts}
         return named | {"baseline": self.baseline_spec, "trials": trials}
 
-    def _of_a_search(self, value: Value) -> Value:
+    def _of_a_search[Value](self, value: Value) -> Value:
         if not self.trials:
             raise AttributeError("only a search has this: a comparison's verdicts are in its `duels`.")
         return value

@@ -45,6 +45,7 @@ class Mirror:
         self.status = {name: run.info.status for name, run in found.items()}
         self.tags: dict[str, dict[str, str]] = {name: dict(run.data.tags) for name, run in found.items()}
         self.points: dict[str, set[tuple[str, int]]] = {}
+        self._plots: dict[str, bytes] = {}  # by spec, since many seeds share an operator
         if PARENT not in self.ids:
             self._create(PARENT, ledger.folder.name, {})
         self.parent_id = self.ids[PARENT]
@@ -203,8 +204,9 @@ class Mirror:
         if lacks_files:
             # If there are no weights at this size, the run itself fails and says why.
             with suppress(InputError):
-                plot = weights_png(run.operator, size_in(self.ledger.identity))
-                self.log_files(run_id, {"weights.png": plot})
+                if run.spec not in self._plots:
+                    self._plots[run.spec] = weights_png(run.operator, size_in(self.ledger.identity))
+                self.log_files(run_id, {"weights.png": self._plots[run.spec]})
         self.points[run.name] = logged
 
     def _find_runs(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from freqdiff.files import digest
 from freqdiff.noise.operator import Operator
@@ -38,7 +38,6 @@ from freqdiff.tracking.registry import (
 from freqdiff.tracking.store import unless_missing
 from freqdiff.training.records import WHITE, Run, spec_among
 
-Value = TypeVar("Value")
 BASELINE_TEXT = "`best` stays on the baseline until an operator beats it."
 # These are the verdicts of a candidate that beat the baseline, but not the incumbent.
 LOST, LEVEL = "lost_to_best", "not_above_best"
@@ -138,7 +137,7 @@ class Registration:
         settled = self._when_connected(settle)
         return result if settled is None else settled or None
 
-    def _when_connected(self, action: Callable[[], Value]) -> Value | None:
+    def _when_connected[Value](self, action: Callable[[], Value]) -> Value | None:
         def connected(mirror: Mirror) -> Value:
             self.mirror, self.client = mirror, mirror.client
             with self.store.lock():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Self
 
 from freqdiff.errors import FreqdiffError
 from freqdiff.terminal import console
@@ -15,7 +15,6 @@ from freqdiff.tracking.mirror import Mirror
 from freqdiff.tracking.repair import fill_from_ledgers
 from freqdiff.tracking.store import Store, cause_of, quiet_mlflow, refusal, store_errors
 
-Value = TypeVar("Value")
 PAUSE_SECONDS = 3
 
 
@@ -48,7 +47,7 @@ class Recorder:
         finally:
             self._quiet.__exit__(None, None, None)
 
-    def when_caught_up(self, action: Callable[[Mirror], Value]) -> Value | None:
+    def when_caught_up[Value](self, action: Callable[[Mirror], Value]) -> Value | None:
         """Update the mirror and return `action(mirror)`, or None if the server is down or denies access."""
 
         with self._lock:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -29,7 +29,6 @@ from freqdiff.training.records import derive_seed
 
 MUON_RATE_OVER_ADAMS = 3
 
-Value = TypeVar("Value")
 Rate = float | Tensor
 
 
@@ -273,7 +272,7 @@ class DistributedContext:
             dist.all_reduce(value)
         return value / self.world_size
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Return every worker's value, in rank order."""
         values: list[Any] = [value] * self.world_size
         if self.world_size > 1:

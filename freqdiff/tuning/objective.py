@@ -16,11 +16,11 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import distributions, packages_distributions
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -101,7 +101,7 @@ def _parts(value: Any) -> list[Any]:
     if any(value is generator for generator in SEEDED_BY_EACH_RUN):
         return []
     if isinstance(value, CodeType | ModuleType | type | property | classmethod | staticmethod) or (
-        inspect.isroutine(value) and not inspect.ismethod(value)
+        inspect.isroutine(value) and not isinstance(value, MethodType | partial)
     ):
         return _parts_of_code(value)
     try:
@@ -135,6 +135,7 @@ def _parts_of_code(value: Any) -> list[Any]:
     if isinstance(value, ModuleType | type) and is_users(module):
         # Use the members in memory, because the file may have been edited since it was imported.
         members = {k: v for k, v in vars(value).items() if not k.startswith(("__", "_abc")) or callable(v)}
+        members.pop("__annotate_func__", None)  # It reaches the line at which the class starts.
         return [value.__name__, value.__bases__ if isinstance(value, type) else None, members]
     wrapped = None if isinstance(value, ModuleType) else getattr(value, "__wrapped__", None)
     return [_Library(module.partition(".")[0]), module, value.__name__, wrapped]

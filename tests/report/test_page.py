@@ -120,7 +120,7 @@ def test_the_page_reads_on_a_phone_and_asks_nothing_of_the_network(result):
 
 
 def test_a_search_gives_a_line_that_loads_its_operator_anywhere(workplace, monkeypatch, tmp_path_factory):
-    without_ray(monkeypatch, ChosenScores())
+    without_ray(monkeypatch, ChosenScores(), drawn=True)
     result = freqdiff.search("mnist-5k", "power_law", baseline="offset:strength=0.1", settings=TINY)
     page = result.report.read_text()
     monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))

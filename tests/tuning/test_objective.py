@@ -103,7 +103,8 @@ CELL = """
     from random import uniform
     rate, data, tags = 0.1, torch.ones(3), {"a", "b"}
     class Net(torch.nn.Module):
-        def forward(self, x):
+        width: int = 8
+        def forward(self, x: torch.Tensor):
             return 2 * x
     def helper(x, scale=3):
         return [scale * Net()(x) for _ in tags]

@@ -180,11 +180,13 @@ def _tensors(entry: Entry, path: str) -> dict[str, Array]:
         if entry.name.lower().endswith(".safetensors"):
             content = load_file(path)
         else:
+            zipped = zipfile.is_zipfile(path)
             try:
-                content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+                content = torch.load(path, "cpu", weights_only=True, mmap=zipped)
             except pickle.UnpicklingError:
+                cause = "holds more than tensors" if zipped else "is not in torch's present format"
                 raise Unsupported(
-                    f"{entry.name} holds more than tensors, and loading it could run code: "
+                    f"{entry.name} {cause}, and loading it could run code: "
                     "save the images alone, as in torch.save(tensor, path)."
                 ) from None
         return {

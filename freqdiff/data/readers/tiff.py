@@ -1,6 +1,7 @@
 """TIFF files of several planes, which are the channels of one image or a stack of images."""
 
 import math
+import struct
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _AXES = {"Y": "H", "X": "W", "C": "C", "S": "C", "E": "C"}
 _UNNAMED = "QI"
 _WHITE_IS_ZERO = 0
+_LOOP = "its pages form a loop"
 
 
 class _Damaged(InputError):
@@ -49,7 +51,7 @@ class Stack:
         if any((series.shape, series.dtype) != (first.shape, first.dtype) for series in self._series):
             raise Refused("has planes of several sizes or types: save those you want in a file of their own.")
         promised = planes * first.keyframe.imagelength * first.keyframe.imagewidth
-        if len(self._series) * first.size < promised or _ends_early(tiff):
+        if len(self._series) * first.size < promised or _last_link(tiff) != 0:
             raise Unreadable("truncated")
         shape, axes = first.shape, first.axes
         if len(self._series) > 1:  # The file was written with one call per plane or image.
@@ -141,11 +143,13 @@ def as_declared(samples: np.ndarray, page: Any, kind: DataKind) -> np.ndarray:
 def count_planes(tiff: "TiffFile") -> int:
     offsets, pages = set(), 0
     for each in tiff.pages:
-        if each.offset in offsets:  # tifffile would follow these pages for ever.
-            raise Unreadable("its pages form a loop")
+        if each.offset in offsets:  # Some releases of tifffile would follow these pages for ever.
+            raise Unreadable(_LOOP)
         offsets.add(each.offset)
         _check_chunks(each)
         pages += not getattr(each, "is_reduced", False)
+    if _last_link(tiff) in offsets:
+        raise Unreadable(_LOOP)
     page = tiff.pages.first
     # tifffile marks a file that lists only its first page this way.
     if '"truncated": true' in page.description:
@@ -208,10 +212,11 @@ def _opened(entry: Entry) -> Iterator["TiffFile"]:
         raise _Damaged(f"cannot read {entry.name} ({cause}): check that it is whole and readable.") from None
 
 
-def _ends_early(tiff: "TiffFile") -> bool:
-    """Whether the last page points to a missing one. tifffile reads such a truncated file without error."""
+def _last_link(tiff: "TiffFile") -> int | None:
+    """Return where the last page points, which is 0 in a whole file. tifffile accepts any value."""
     tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
-    return tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize)
+    link = tiff.filehandle.read(tiff.tiff.offsetsize)
+    return struct.unpack(tiff.tiff.offsetformat, link)[0] if len(link) == tiff.tiff.offsetsize else None
 
 
 def _declared(axes: str) -> str | None:

@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from freqdiff.data.readers.base import kind_of
 from freqdiff.data.sources.download import TIMEOUT_S
@@ -13,8 +13,6 @@ from freqdiff.data.sources.retry import DownloadFailed, raise_if_busy, refusal, 
 from freqdiff.data.splits import check_one_set
 from freqdiff.errors import InputError
 from freqdiff.system import patched
-
-T = TypeVar("T")
 
 
 @contextmanager
@@ -27,7 +25,7 @@ def without_telemetry() -> Iterator[None]:
         yield
 
 
-def ask_hub(request: Callable[[], T], url: str) -> T:
+def ask_hub[T](request: Callable[[], T], url: str) -> T:
     """Make a call of huggingface_hub without telemetry, and with our retries in place of its own."""
     from huggingface_hub import get_session
 

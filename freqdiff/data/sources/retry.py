@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from http import HTTPStatus
 from http.client import responses
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
@@ -20,8 +20,6 @@ from freqdiff.terminal import console
 
 BACKOFF_S = (1, 2, 4, 8, 16, 32, 64)
 LONGEST_WAIT_S = 600  # This is the total for one request. The hub's rate limits reset every five minutes.
-
-T = TypeVar("T")
 
 
 class Response(Protocol):
@@ -50,7 +48,7 @@ def raise_if_busy(response: Response) -> None:
         raise _Busy(response)
 
 
-def with_retries(request: Callable[[], T], url: str, on_hub: bool) -> T:
+def with_retries[T](request: Callable[[], T], url: str, on_hub: bool) -> T:
     """Call `request`, which passes each response to `raise_if_busy`, until the server is no longer busy."""
     backoff, waited = iter(BACKOFF_S), 0
     while True:

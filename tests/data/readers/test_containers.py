@@ -67,11 +67,17 @@ def test_a_file_for_each_image_may_hold_its_label(tmp_path, make, prepared, endi
     assert set() < make.pixels(dataset.train[dataset.labels["train"] == 1]) < make.pixels(images[1::2])
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_pt_file_may_be_a_tensor_a_pair_or_a_list(tmp_path, zipped):
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="earlier releases may load such a file")
+def test_a_pt_file_that_torch_cannot_load_safely_is_refused(tmp_path):
+    torch.save(torch.zeros(12, 4, 8, 8), tmp_path / "a.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match=r"a\.pt is not in torch's present format"):
+        load_images(tmp_path)
+
+
+def test_a_pt_file_may_be_a_tensor_a_pair_or_a_list(tmp_path):
     latents = torch.randn(12, 4, 8, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
     for content in latents.clone().requires_grad_(), (latents, torch.arange(12)), list(latents):
-        torch.save(content, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
+        torch.save(content, tmp_path / "a.pt")
         assert np.array_equal(load_images(tmp_path), latents.float().numpy())
 
 

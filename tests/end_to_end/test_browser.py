@@ -59,7 +59,7 @@ def jobs(tmp_path_factory, empty_database, inception_weights):
     jobs = SimpleNamespace(shell=shell, home=home)
     options = {"home": home, "settings": TINY | {"confirm.seeds": 2}}
     with pytest.MonkeyPatch.context() as patch:
-        without_ray(patch, Curves())
+        without_ray(patch, Curves(), drawn=True)
         jobs.first = freqdiff.search("mnist-5k", "exp_decay", trials=2, **options)
         jobs.loser = freqdiff.search("mnist-5k", "radial", trials=2, **options)
         jobs.winner = freqdiff.search("mnist-5k", "power_law", trials=TRIALS, **options)
