@@ -92,8 +92,8 @@ def report(rows, picture):
         plot.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
         ours = own.query("recipe == 'spectral'")
         for recipe, mark in own.query("recipe != 'spectral'").groupby("recipe")["mean"].min().items():
-            steps = ours.steps[ours["mean"] <= mark].min()
-            print(f"{data}: spectral reaches {recipe}'s best FID, {mark:.2f}, at step {steps}")
+            found = next((f"by step {steps}" for steps in ours.steps[ours["mean"] <= mark]), "never")
+            print(f"{data}: spectral reaches {recipe}'s best FID, {mark:.2f}: {found}")
     plots[0].legend()
     figure.savefig(picture, dpi=90)
 

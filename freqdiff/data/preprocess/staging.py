@@ -119,7 +119,7 @@ class _Scratch(ABC):
 
     def _read(self, row: _Row, dtype: type) -> np.ndarray:
         stored: np.ndarray = np.empty(row.shape, dtype)
-        os.preadv(self._file.fileno(), [stored], row.offset)  # type: ignore[list-item]
+        os.preadv(self._file.fileno(), [stored], row.offset)
         return stored
 
 
