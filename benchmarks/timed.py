@@ -22,21 +22,23 @@ class Timing:
     seconds: float = 0.0
     lines: list[str] = field(default_factory=list)
     peak_bytes: int = 0  # PSS: memory that processes share is counted once
-    cpu_beside_trials: float = 0.0  # seconds that other processes used while a trial's worker was up
+    cpu_beside_trials: float = 0.0  # seconds that other processes used while trials were running
     cpu: dict[int, float] = field(default_factory=dict)
 
     def read(self, root):
-        held, others, in_trials = 0, 0.0, False
+        held, workers, others = 0, 0.0, 0.0
         for process in [root, *root.children(recursive=True)]:
             with suppress(psutil.Error):
                 held += process.memory_full_info().pss
                 before, self.cpu[process.pid] = self.cpu.get(process.pid, 0), sum(process.cpu_times()[:2])
                 if "".join(process.cmdline()).startswith(TRIAL_PROCESSES):
-                    in_trials = True
+                    workers += self.cpu[process.pid] - before
                 else:
                     others += self.cpu[process.pid] - before
         self.peak_bytes = max(self.peak_bytes, held)
-        self.cpu_beside_trials += others * in_trials
+        # Workers are also busy as they start, which is before any phase is announced.
+        if workers > READING_SECONDS and any(" to go." in line for line in self.lines):
+            self.cpu_beside_trials += others
 
 
 def run_timed(arguments, environment=None, echo=False):
