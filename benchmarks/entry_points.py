@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import timeit
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,7 @@ from freqdiff.tracking.ui import HOST, free_port
 
 INPUTS = {"3,000 at 32 px": (3000, 32), "6,000 at 96 px": (6000, 96)}
 PIXELS_SAMPLED = 144 * 32 * 32
-FREQDIFF = [sys.executable, "-P", "-m", "freqdiff"]
+FREQDIFF = [sys.executable, "-m", "freqdiff"]
 QUICK = preset_settings("quick")
 BRIEF = "train.steps=2", "eval.samples=8", "eval.references=8", "confirm.seeds=0", "search.trials=2"
 
@@ -70,7 +70,8 @@ def commands_of(checkout, folder, size):
         flags += [f"--set=data.size={size}"] if "--dataset" in arguments else []
         flags += [f"--set={assignment}" for assignment in settings]
         variables = {"PYTHONPATH": str(checkout), "FREQDIFF_CACHE": str(folder / "cache")}
-        return run_timed([*FREQDIFF, command, *arguments, *flags], variables).seconds
+        with chdir(folder.parent):  # Ray's workers would import the package of the current folder.
+            return run_timed([*FREQDIFF, command, *arguments, *flags], variables).seconds
 
     return seconds
 

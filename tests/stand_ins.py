@@ -41,7 +41,7 @@ def without_ray(monkeypatch, task=None, drawn=False):
         def _call(self, function, copies):
             return [PACE] if task else super()._call(function, copies)
 
-    for module in "job", "train":
+    for module in "training_job", "train":
         monkeypatch.setattr(f"freqdiff.commands.{module}.RayPool", Recording)
     return done
 

@@ -1,7 +1,9 @@
 """The command line's entry point, which turns errors and interrupts into one line and an exit status."""
 
+import atexit
 import errno
 import gc
+import os
 import signal
 import sys
 import warnings
@@ -19,6 +21,7 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    atexit.register(_close_stderr)  # It is registered first so that it runs last.
     collect_garbage_rarely()
     keep_freed_memory()
     for number in signal.SIGINT, signal.SIGTERM:
@@ -51,6 +54,12 @@ def run(arguments: Sequence[str]) -> int:
 def _fail(message: str, status: int) -> int:
     console.print("error:", " ".join(message.splitlines()))
     return status
+
+
+def _close_stderr() -> None:
+    """Triton would report the objects that `gc.freeze` keeps as leaks, as the interpreter shuts down."""
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _interrupt(*_: Any) -> NoReturn:

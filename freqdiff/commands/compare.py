@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from freqdiff.commands.job import TrainingJob
 from freqdiff.commands.plan import Plan, confirmation_plan, plan
 from freqdiff.commands.prepared import Prepared
 from freqdiff.commands.request import Request
+from freqdiff.commands.training_job import TrainingJob
 from freqdiff.errors import InputError
 from freqdiff.noise.families import White
 from freqdiff.noise.operator import Operator, Size

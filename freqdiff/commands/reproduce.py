@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from freqdiff.commands.job import TrainingJob
 from freqdiff.commands.plan import Plan, plan
 from freqdiff.commands.prepared import Prepared
 from freqdiff.commands.request import Request
+from freqdiff.commands.training_job import TrainingJob
 from freqdiff.data.bands import BandSettings, BandTransform
 from freqdiff.errors import InputError, unknown
 from freqdiff.experiments.design import Arm, Experiment, Reproduction, TasksByGroup

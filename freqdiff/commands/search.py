@@ -7,11 +7,11 @@ from functools import partial
 from importlib.util import decode_source
 from typing import Any
 
-from freqdiff.commands.job import TrainingJob
 from freqdiff.commands.plan import Plan, confirmation_plan, plan
 from freqdiff.commands.prepared import Prepared, PreparedObjective
 from freqdiff.commands.request import Request, flagged_changes, typed_changes
 from freqdiff.commands.session import Session
+from freqdiff.commands.training_job import TrainingJob
 from freqdiff.errors import InputError
 from freqdiff.metrics.significance import Comparison
 from freqdiff.noise.custom import CustomFamily

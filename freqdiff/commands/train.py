@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from freqdiff.commands.evaluate import Evaluation
-from freqdiff.commands.job import TrainingJob
 from freqdiff.commands.plan import Plan, plan
 from freqdiff.commands.prepared import Prepared
 from freqdiff.commands.request import Request, flagged_changes
@@ -18,6 +17,7 @@ from freqdiff.commands.saved import (
     trainings,
     trust,
 )
+from freqdiff.commands.training_job import TrainingJob
 from freqdiff.errors import FreqdiffError, InputError
 from freqdiff.files import require_empty
 from freqdiff.noise.operator import Size

@@ -85,6 +85,7 @@ def test_a_dry_run_states_the_plan_and_does_nothing(capsys, tmp_path):
     [
         ("from freqdiff.cli import run; run(['search', '--help'])", {"torch", "numpy", "ray", "mlflow"}),
         ("import freqdiff; freqdiff.load_operator('white').weights(4, 4)", {"ray", "mlflow", "optuna"}),
+        ("import freqdiff.commands.inspect, freqdiff.commands.evaluate", {"matplotlib", "ray", "mlflow"}),
     ],
 )
 def test_little_is_loaded_for_little_work(code, heavy):
@@ -92,3 +93,8 @@ def test_little_is_loaded_for_little_work(code, heavy):
         [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True
     )
     assert not heavy & set(loaded.split())
+
+
+def test_nothing_is_printed_as_the_interpreter_ends():
+    code = "import torchvision; from freqdiff.cli import main; main(['--version'])"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr == b""
