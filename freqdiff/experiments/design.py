@@ -14,6 +14,7 @@ from freqdiff.report import markup, tables, words
 from freqdiff.report.figures import save_figure
 from freqdiff.report.page import PAGE_FILE
 from freqdiff.report.tables import Sheet, records
+from freqdiff.system import without_secrets
 from freqdiff.training.postprocessing import EvalSpec
 from freqdiff.training.protocol import Protocol
 from freqdiff.training.records import Report, Run
@@ -69,7 +70,12 @@ class Reproduction:
 
     def as_json(self) -> dict[str, Any]:
         files = sorted(str(path) for path in self.folder.iterdir())
-        return {"rows": self.rows, "notes": self.notes, "files": files, "tracking_uri": self.tracking_uri}
+        return {
+            "rows": self.rows,
+            "notes": self.notes,
+            "files": files,
+            "tracking_uri": without_secrets(self.tracking_uri),
+        }
 
     def write(self, name: str, runs: Sequence[Run]) -> None:
         (folder := self.folder).mkdir(parents=True, exist_ok=True)

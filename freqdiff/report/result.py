@@ -10,6 +10,7 @@ from freqdiff.noise.nearest_offset import NearestOffset, nearest_offset
 from freqdiff.noise.operator import Operator
 from freqdiff.noise.serialization import OPERATOR_FILE
 from freqdiff.report import words
+from freqdiff.system import without_secrets
 from freqdiff.training.protocol import AnyProtocol
 from freqdiff.training.records import WHITE, Run
 
@@ -200,7 +201,7 @@ class Result:
             },
             "real_images": dict(self.floors),
             "protocol": self.protocol.as_json(),
-            "tracking_uri": self.tracking_uri,
+            "tracking_uri": without_secrets(self.tracking_uri),
             "report": str(self.report),
         }
 

@@ -1,4 +1,6 @@
 import ast
+import json
+from dataclasses import replace
 
 import pytest
 
@@ -35,3 +37,11 @@ def test_any_path_stays_text_on_one_line():
     uri = 'sqlite:////it\'s "a"); exit()\n```\\/mlflow.db'
     text = loading_text("models:/m@best", uri)
     assert "\n" not in text and arguments_in(text) == ["models:/m@best", uri]
+
+
+def test_a_results_json_leaves_the_login_out(search, trained):
+    result = replace(
+        search("power_law", confirm__seeds=0), tracking_uri="https://me:secret@example.org/mlflow"
+    )
+    assert result.as_json()["tracking_uri"] == "https://example.org/mlflow"
+    assert "secret" not in json.dumps(result.as_json())
